@@ -1,0 +1,3 @@
+//! Benchmarks beside DuckDB and ClickHouse.
+
+fn main() {}

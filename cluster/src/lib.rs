@@ -1,0 +1,1 @@
+//! A client of PD and TiKV.

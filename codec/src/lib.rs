@@ -1,0 +1,1 @@
+//! TiKV and TiDB bytes: keys, MVCC records, rows, schemas and SST files.

@@ -1,0 +1,1 @@
+//! The Raft learner: region life, apply, schema sync and gated snapshots.

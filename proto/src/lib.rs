@@ -1,0 +1,1 @@
+//! The subset of kvproto that Tideline speaks.

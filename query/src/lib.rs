@@ -1,0 +1,1 @@
+//! DataFusion and Flight SQL over the replica.

@@ -1,0 +1,1 @@
+//! Read progress, lock bounds, pins and the read gate.

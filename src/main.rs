@@ -1,0 +1,3 @@
+//! The `tideline` binary.
+
+fn main() {}
