@@ -1,0 +1,227 @@
+//! From columns to rows, as TiDB writes them with new collations on.
+//!
+//! An encoder checks whole arrays when it is made, so encoding a row cannot fail.
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, BinaryViewArray, Decimal256Array, Float64Array, Int64Array, UInt64Array,
+};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Decimal256Type, Int64Type};
+use arrow::error::ArrowError;
+
+use super::v2;
+use crate::datum::Datum;
+use crate::decimal::Shape;
+use crate::error::{ensure, error};
+use crate::schema::{ColumnInfo, FieldType, HandleKind, Storage, TableInfo, TypeCode};
+use crate::time::{Fields, MICROS_PER_DAY};
+use crate::{Error, Result, key};
+
+/// A common handle is padded to this, so that it is never taken for an integer handle.
+const MIN_COMMON_HANDLE_BYTES: usize = 9;
+/// The one text collation in which trailing spaces count.
+const NO_PAD_COLLATION: &str = "utf8mb4_0900_bin";
+/// The collations whose sort key is the text without its trailing spaces.
+const PAD_COLLATIONS: [&str; 4] = ["utf8mb4_bin", "utf8_bin", "ascii_bin", "latin1_bin"];
+
+/// The value of `tidb_row_format_version`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum RowFormat {
+    /// Pairs of datums.
+    V1,
+    /// Ids, offsets and cells.
+    #[default]
+    V2,
+}
+
+/// Encodes the values of a batch of rows.
+pub struct RowEncoder {
+    format: RowFormat,
+    /// The columns that the value holds, in id order.
+    columns: Vec<Source>,
+    builder: v2::Builder,
+    decimal: Vec<u8>,
+}
+
+impl RowEncoder {
+    /// Takes one array of the shown type for each public column, in the table's order.
+    pub fn new(table: &TableInfo, arrays: &[ArrayRef], format: RowFormat) -> Result<Self> {
+        let handle = table.handle_kind()?;
+        let mut columns = pair(table.public_columns(), arrays)?
+            .filter(|(column, _)| !handle.columns().contains(column) || needs_copy(&column.field_type))
+            .map(|(column, array)| Source::new(column, array))
+            .collect::<Result<Vec<_>>>()?;
+        ensure!(columns.len() <= u16::MAX.into(), "table {} has too many columns", table.name);
+        columns.sort_by_key(|column| column.id);
+        Ok(Self { format, columns, builder: v2::Builder::default(), decimal: Vec::new() })
+    }
+
+    /// Appends the value of one row. Panics if the arrays have no such row.
+    pub fn encode_into(&mut self, row: usize, out: &mut Vec<u8>) {
+        let start = out.len();
+        for column in &self.columns {
+            let datum = column.datum(row, &mut self.decimal);
+            match self.format {
+                _ if column.omits_null && matches!(datum, Datum::Null) => {}
+                RowFormat::V1 => {
+                    [Datum::Int(column.id.into()), datum].iter().for_each(|datum| datum.put_short(out))
+                }
+                RowFormat::V2 => self.builder.push(column.id, &datum),
+            }
+        }
+        match self.format {
+            RowFormat::V1 if out.len() == start => Datum::Null.put_short(out),
+            RowFormat::V1 => {}
+            RowFormat::V2 => self.builder.finish(out),
+        }
+    }
+}
+
+/// Encodes the handles of a batch of rows of a clustered table.
+pub struct HandleEncoder {
+    is_common: bool,
+    /// Each key column, and whether its trailing spaces are dropped.
+    columns: Vec<(Source, bool)>,
+    decimal: Vec<u8>,
+}
+
+impl HandleEncoder {
+    /// Takes one array of the shown type for each of [`HandleKind::columns`], in that order.
+    pub fn new(table: &TableInfo, arrays: &[ArrayRef]) -> Result<Self> {
+        let handle = table.handle_kind()?;
+        ensure!(
+            handle != HandleKind::Hidden,
+            "the handles of table {} are not made of its columns",
+            table.name
+        );
+        let mut parts = table.primary_index().into_iter().flat_map(|index| &index.columns);
+        ensure!(parts.all(|part| part.length < 0), "a primary key on a prefix cannot be encoded");
+        let columns = pair(handle.columns().iter().copied(), arrays)?.map(|(column, array)| {
+            let collation = column.field_type.collation.as_str();
+            let trims = column.field_type.is_text() && collation != NO_PAD_COLLATION;
+            ensure!(!trims || PAD_COLLATIONS.contains(&collation), "a key in {collation} cannot be encoded");
+            ensure!(array.null_count() == 0, "key column {} holds NULL", column.name);
+            Ok((Source::new(column, array)?, trims))
+        });
+        let is_common = matches!(handle, HandleKind::Common(_));
+        Ok(Self { is_common, columns: columns.collect::<Result<_>>()?, decimal: Vec::new() })
+    }
+
+    /// Appends the handle of one row. Panics if the arrays have no such row.
+    pub fn encode_into(&mut self, row: usize, out: &mut Vec<u8>) {
+        let start = out.len();
+        for (column, trims) in &self.columns {
+            match column.datum(row, &mut self.decimal) {
+                Datum::Int(value) if !self.is_common => out.extend(key::int_handle(value)),
+                Datum::Uint(value) if !self.is_common => out.extend(key::int_handle(value.cast_signed())),
+                Datum::Bytes(text) if *trims => {
+                    let len = text.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1);
+                    Datum::Bytes(text[..len].into()).put_sortable(out);
+                }
+                datum => datum.put_sortable(out),
+            }
+        }
+        if self.is_common {
+            out.resize(out.len().max(start + MIN_COMMON_HANDLE_BYTES), 0);
+        }
+    }
+}
+
+/// Whether a key column's value cannot be told from its sort key, so that the row holds it too.
+fn needs_copy(field: &FieldType) -> bool {
+    let is_varchar = matches!(field.code, TypeCode::VARCHAR | TypeCode::VAR_STRING);
+    field.is_text()
+        && field.collation != NO_PAD_COLLATION
+        && (is_varchar || !field.collation.ends_with("_bin"))
+}
+
+fn pair<'a>(
+    columns: impl Iterator<Item = &'a ColumnInfo> + Clone,
+    arrays: &'a [ArrayRef],
+) -> Result<impl Iterator<Item = (&'a ColumnInfo, &'a ArrayRef)>> {
+    let count = columns.clone().count();
+    ensure!(count == arrays.len(), "{} arrays were given for {count} columns", arrays.len());
+    ensure!(arrays.windows(2).all(|pair| pair[0].len() == pair[1].len()), "the arrays differ in length");
+    Ok(columns.zip(arrays))
+}
+
+/// One column's values, flattened to what datums hold.
+struct Source {
+    id: u32,
+    /// TiDB leaves a NULL out when a reader would take the column's absence for NULL anyway.
+    omits_null: bool,
+    values: Flat,
+}
+
+enum Flat {
+    Int(Int64Array),
+    Uint(UInt64Array),
+    Float(Float64Array),
+    Decimal(Shape, Decimal256Array),
+    Bytes(BinaryViewArray),
+}
+
+impl Source {
+    fn new(column: &ColumnInfo, array: &ArrayRef) -> Result<Self> {
+        let name = &column.name;
+        let of_shown_type = column.shown_type().as_ref() == Some(array.data_type());
+        ensure!(of_shown_type, "column {name} cannot be written from {}", array.data_type());
+        ensure!(column.is_nullable() || array.null_count() == 0, "column {name} cannot be NULL");
+        Ok(Self {
+            id: column.id.try_into().map_err(|_| error!("column {name} has the id {}", column.id))?,
+            omits_null: column.default.is_none() && column.origin_default.is_none(),
+            values: Flat::new(column.field_type.storage(), array)
+                .map_err(|error| error.within(format_args!("column {name}")))?,
+        })
+    }
+
+    #[inline]
+    fn datum<'a>(&'a self, row: usize, decimal: &'a mut Vec<u8>) -> Datum<'a> {
+        match &self.values {
+            Flat::Int(values) if values.is_valid(row) => Datum::Int(values.value(row)),
+            Flat::Uint(values) if values.is_valid(row) => Datum::Uint(values.value(row)),
+            Flat::Float(values) if values.is_valid(row) => Datum::Float(values.value(row)),
+            Flat::Bytes(values) if values.is_valid(row) => Datum::Bytes(values.value(row).into()),
+            Flat::Decimal(shape, values) if values.is_valid(row) => {
+                decimal.clear();
+                shape.encode(values.value(row), decimal);
+                Datum::Decimal(decimal)
+            }
+            _ => Datum::Null,
+        }
+    }
+}
+
+impl Flat {
+    fn new(storage: Storage, array: &ArrayRef) -> Result<Self> {
+        let from_arrow = |error: ArrowError| error!("{error}");
+        let widen = |to: DataType| cast(array, &to).map_err(from_arrow);
+        let pack = |unit_micros: i64| {
+            let pack_one =
+                |value: i64| Fields::from_micros(value.saturating_mul(unit_micros)).map(Fields::pack);
+            widen(DataType::Int64)?
+                .as_primitive::<Int64Type>()
+                .try_unary::<_, _, Error>(pack_one)
+                .map(Self::Uint)
+        };
+        Ok(match storage {
+            Storage::Signed => Self::Int(widen(DataType::Int64)?.as_primitive().clone()),
+            Storage::Unsigned => Self::Uint(widen(DataType::UInt64)?.as_primitive().clone()),
+            Storage::Float => {
+                let values: Float64Array = widen(DataType::Float64)?.as_primitive().clone();
+                ensure!(values.iter().flatten().all(f64::is_finite), "a float is infinite or not a number");
+                Self::Float(values)
+            }
+            Storage::Decimal(shape) => {
+                let wide = widen(DataType::Decimal256(shape.precision, shape.scale.cast_signed()))?;
+                let values = wide.as_primitive::<Decimal256Type>();
+                ensure!(values.null_count() == array.null_count(), "a decimal has too many digits");
+                values.validate_decimal_precision(shape.precision).map_err(from_arrow)?;
+                Self::Decimal(shape, values.clone())
+            }
+            Storage::Days => pack(MICROS_PER_DAY)?,
+            Storage::Micros => pack(1)?,
+            Storage::Bytes => Self::Bytes(widen(DataType::BinaryView)?.as_binary_view().clone()),
+        })
+    }
+}

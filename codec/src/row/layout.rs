@@ -1,0 +1,76 @@
+//! The column ids that a table's rows may hold, gathered over its schema versions.
+
+use crate::Result;
+use crate::error::ensure;
+use crate::schema::{HandleKind, Storage, TableInfo};
+
+/// What a decoder needs to know of a table.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RowLayout {
+    /// In id order.
+    pub(super) columns: Vec<(i64, Storage)>,
+    pub(super) ignored: Vec<i64>,
+    pub(super) handle: Handle,
+}
+
+/// The ids of the columns in a handle.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) enum Handle {
+    Hidden,
+    Int(i64),
+    Common(Vec<i64>),
+}
+
+impl RowLayout {
+    /// The layout of one version of a table, with the columns that are not public too.
+    pub fn new(table: &TableInfo) -> Result<Self> {
+        let handle = match table.handle_kind()? {
+            HandleKind::Hidden => Handle::Hidden,
+            HandleKind::Int(column) => Handle::Int(column.id),
+            HandleKind::Common(columns) => Handle::Common(columns.iter().map(|column| column.id).collect()),
+        };
+        let mut layout = Self { columns: Vec::new(), ignored: Vec::new(), handle };
+        layout.widen(table)?;
+        Ok(layout)
+    }
+
+    /// Adds the columns of another version of the table, and keeps those that it has dropped.
+    ///
+    /// Fails if a column's stored type has changed, which no DDL should do.
+    pub fn widen(&mut self, table: &TableInfo) -> Result<()> {
+        for column in &table.columns {
+            let storage = column.field_type.storage();
+            match self.search(column.id) {
+                Ok(known) => {
+                    ensure!(
+                        self.columns[known].1 == storage,
+                        "column {} changed its stored type",
+                        column.name
+                    );
+                }
+                Err(gap) => self.columns.insert(gap, (column.id, storage)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes over the cells of an unknown column, such as one dropped before we first saw the table.
+    pub fn ignore(&mut self, column_id: i64) {
+        if !self.ignored.contains(&column_id) {
+            self.ignored.push(column_id);
+        }
+    }
+
+    /// The position of a column. Rows mostly list theirs in order, so `guess` is mostly right.
+    #[inline]
+    pub(super) fn position(&self, column_id: i64, guess: usize) -> Option<usize> {
+        match self.columns.get(guess) {
+            Some(&(id, _)) if id == column_id => Some(guess),
+            _ => self.search(column_id).ok(),
+        }
+    }
+
+    fn search(&self, column_id: i64) -> Result<usize, usize> {
+        self.columns.binary_search_by_key(&column_id, |&(id, _)| id)
+    }
+}
