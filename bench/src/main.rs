@@ -1,3 +1,0 @@
-//! Benchmarks beside DuckDB and ClickHouse.
-
-fn main() {}
