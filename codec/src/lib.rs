@@ -12,8 +12,12 @@ mod decimal;
 mod error;
 pub mod key;
 pub mod mvcc;
+pub mod read_index;
+pub mod region;
 pub mod row;
 pub mod schema;
+pub mod snapshot;
+pub mod sst;
 pub mod time;
 mod wire;
 
