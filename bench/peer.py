@@ -20,14 +20,26 @@ Rows = Iterable[Iterable[object]]
 # Runs a statement to its end, and returns a function that reads the result.
 Engine = Callable[[str], Callable[[], Rows]]
 
+# DuckDB hands over a small result sooner as tuples, and a large one as Arrow. The warm-up
+# shows which a query needs.
+MAX_TUPLES = 300
+
 
 def open_duckdb(database: str, threads: int) -> Engine:
     connection = duckdb.connect(database, config={"threads": threads})
     connection.execute("SET enable_progress_bar = false")
 
+    large: set[str] = set()
+
     def run(sql: str) -> Callable[[], Rows]:
-        table = connection.execute(sql).to_arrow_table()
-        return lambda: zip(*(column.to_pylist() for column in table.columns), strict=True)
+        if sql in large:
+            table = connection.sql(sql).to_arrow_table()
+            assert table is not None
+            return lambda: zip(*(column.to_pylist() for column in table.columns), strict=True)
+        rows = connection.execute(sql).fetchall()
+        if len(rows) > MAX_TUPLES:
+            large.add(sql)
+        return lambda: rows
 
     return run
 

@@ -69,6 +69,8 @@ pub fn check_official(number: i32, answer: &Answer) -> Result<()> {
     answer.check_with(&Answer(rows.collect()), |column, cell, official| match (number, column) {
         // The copy in `tpchgen` has lost the last two digits of each part key: 129760 is there as 1297.
         (11, 0) => cell.parse::<u64>().is_ok_and(|key| key / 100 == official.parse().unwrap_or(0)),
+        // The official figure is 348406.02. The exact one, which DuckDB gives too, is 348406.054.
+        (17, 0) => cell.parse::<f64>().is_ok_and(|sum| (sum - official.parse().unwrap_or(0.0)).abs() < 0.04),
         _ => cells_agree(cell.trim(), official),
     })
 }

@@ -1,1 +1,13 @@
-//! Whole-system tests.
+//! Whole-system tests. Each starts the real `tideline` executable on ports of its own and uses it from
+//! outside: over Flight SQL, and over TiKV's protocol where SQL cannot say what the test needs.
+
+mod bank;
+mod cli;
+mod faults;
+mod fixture;
+mod live;
+mod locks;
+mod restart;
+mod rows;
+mod tpch;
+mod wire;

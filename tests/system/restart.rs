@@ -1,0 +1,69 @@
+//! A separate `tideline serve` that is stopped and started again on its directory.
+
+use anyhow::Result;
+use tonic::Code;
+
+use crate::bank::Bank;
+use crate::fixture::{execute_all, playground, refusal, replica};
+
+#[tokio::test]
+async fn a_replica_killed_under_load_comes_back_with_every_transfer() -> Result<()> {
+    let cluster = playground(&["--empty", "--replicas", "0"]).await?;
+    let bank = Bank::create(&cluster).await?;
+    let dir = tempfile::tempdir()?;
+    let lives = async {
+        for (while_up, while_down) in [(200, 100), (300, 350), (50, 250)] {
+            let server = replica(&cluster, dir.path()).await?;
+            bank.split([while_up], &mut [server.session().await?]).await?;
+            drop(server);
+            bank.split([while_down], &mut []).await?;
+        }
+        let server = replica(&cluster, dir.path()).await?;
+        bank.round(&mut [server.session().await?]).await?;
+        Ok(server)
+    };
+    let server = bank.during(lives).await?;
+    bank.close(&mut server.session().await?, 7).await?;
+    server.stop().await?;
+    cluster.stop().await
+}
+
+#[tokio::test]
+async fn a_replica_stopped_cleanly_catches_up_on_rows_and_tables() -> Result<()> {
+    let cluster = playground(&["--empty", "--replicas", "0"]).await?;
+    let mut writer = cluster.session().await?;
+    let before = [
+        "CREATE TABLE kept (id BIGINT PRIMARY KEY, v BIGINT)",
+        "CREATE TABLE emptied (id BIGINT PRIMARY KEY)",
+        "INSERT INTO kept VALUES (1, 10), (2, 20), (3, 30)",
+        "INSERT INTO emptied VALUES (1)",
+    ];
+    execute_all(&mut writer, &before).await?;
+
+    let dir = tempfile::tempdir()?;
+    let server = replica(&cluster, dir.path()).await?;
+    let mut reader = server.session().await?;
+    assert_eq!(reader.integer("SELECT sum(v) FROM kept").await?, 60);
+    assert_eq!(reader.integer("SELECT count(*) FROM emptied").await?, 1);
+    let status = refusal(reader.execute("DELETE FROM kept").await)?;
+    assert_eq!(status.code(), Code::FailedPrecondition, "{status}");
+    assert!(status.message().contains("read-only"), "{status}");
+    server.stop().await?;
+
+    let meanwhile = [
+        "UPDATE kept SET v = 21 WHERE id = 2",
+        "DELETE FROM kept WHERE id = 3",
+        "TRUNCATE TABLE emptied",
+        "CREATE TABLE added (id BIGINT PRIMARY KEY)",
+        "INSERT INTO added VALUES (7)",
+    ];
+    execute_all(&mut writer, &meanwhile).await?;
+
+    let server = replica(&cluster, dir.path()).await?;
+    let mut reader = server.session().await?;
+    assert_eq!(reader.query("SELECT * FROM kept ORDER BY id").await?.lines(), ["1|10", "2|21"]);
+    assert_eq!(reader.integer("SELECT count(*) FROM emptied").await?, 0);
+    assert_eq!(reader.integer("SELECT id FROM added").await?, 7);
+    server.stop().await?;
+    cluster.stop().await
+}
