@@ -1,0 +1,8 @@
+//! The codec against upstream's bytes, a real TiKV's bytes, its own encoders, and damage.
+
+mod damage;
+mod recordings;
+mod region;
+mod round_trips;
+mod samples;
+mod vectors;
