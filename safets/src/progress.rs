@@ -61,9 +61,13 @@ impl ReadProgress {
     }
 
     /// Notes a leader's `read_state` from CheckLeader. It takes effect in [`Self::advance`].
-    pub fn promise(&mut self, index: LogIndex, safe_ts: Timestamp) {
+    ///
+    /// An idle leader repeats the index of its last write, which can lie before our snapshot for good.
+    /// Such a promise counts only if the caller knows that it was made for the `same_range`.
+    pub fn promise(&mut self, index: LogIndex, safe_ts: Timestamp, same_range: bool) {
         let newest_ts = self.promises.back().map_or(self.safe_ts, |(_, ts)| *ts);
-        if index == LogIndex::default() || index < self.range_since || safe_ts <= newest_ts {
+        let covers_region = same_range || index >= self.range_since;
+        if index == LogIndex::default() || !covers_region || safe_ts <= newest_ts {
             return;
         }
         if self.promises.len() == MAX_WAITING_PROMISES {
@@ -108,16 +112,16 @@ mod tests {
     #[test]
     fn a_promise_waits_for_its_index() {
         let mut progress = ReadProgress::default();
-        progress.promise(LogIndex(0), Timestamp(99));
-        progress.promise(LogIndex(7), Timestamp(10));
-        progress.promise(LogIndex(9), Timestamp(20));
+        progress.promise(LogIndex(0), Timestamp(99), false);
+        progress.promise(LogIndex(7), Timestamp(10), false);
+        progress.promise(LogIndex(9), Timestamp(20), false);
         assert_eq!([6, 8, 9].map(|applied| advanced(&mut progress, applied)), [0, 10, 20]);
     }
 
     #[test]
     fn a_full_queue_keeps_its_first_promises_and_the_newest() {
         let mut progress = ReadProgress::default();
-        (1..=1000).for_each(|n| progress.promise(LogIndex(n), Timestamp(n)));
+        (1..=1000).for_each(|n| progress.promise(LogIndex(n), Timestamp(n), false));
         assert_eq!([1, 999, 1000].map(|applied| advanced(&mut progress, applied)), [1, 127, 1000]);
     }
 
@@ -143,16 +147,18 @@ mod tests {
         target.confirm(Timestamp(30));
         advanced(&mut target, 5);
         target.absorb(&source, LogIndex(20));
-        target.promise(LogIndex(19), Timestamp(40));
+        target.promise(LogIndex(19), Timestamp(40), false);
         assert_eq!((target.oldest().0, advanced(&mut target, 20)), (8, 10));
+        target.promise(LogIndex(19), Timestamp(40), true);
+        assert_eq!(advanced(&mut target, 20), 40);
     }
 
     #[test]
     fn a_child_inherits_the_window_but_no_promise() {
         let mut parent = ReadProgress::default();
-        parent.promise(LogIndex(3), Timestamp(10));
+        parent.promise(LogIndex(3), Timestamp(10), false);
         advanced(&mut parent, 3);
-        parent.promise(LogIndex(5), Timestamp(20));
+        parent.promise(LogIndex(5), Timestamp(20), false);
         assert_eq!(advanced(&mut parent.for_child(), 5), 10);
     }
 
