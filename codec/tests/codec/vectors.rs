@@ -28,7 +28,8 @@ fn vectors(name: &str) -> Vec<Value> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/reference/vectors");
     if !folder.is_dir() {
         // Unlike `eprintln!`, this gets past the test harness's capture.
-        writeln!(std::io::stderr(), "skipped the {name} vectors: {} is absent", folder.display()).unwrap();
+        let notice = format!("skipped the {name} vectors: {} is absent\n", folder.display());
+        std::io::stderr().write_all(notice.as_bytes()).unwrap();
         return Vec::new();
     }
     json_lines(&folder.join(format!("{name}.jsonl")))
