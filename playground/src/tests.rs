@@ -1,0 +1,134 @@
+//! What the writer leaves in the row store, read back without a replica.
+
+use std::sync::Arc;
+
+use arrow::util::display::{ArrayFormatter, FormatOptions};
+use bytes::Bytes;
+use tideline_codec::key;
+use tideline_query::{Error, ErrorKind, Session, Write, Writer};
+use tideline_rowstore::{Options, RowStore};
+
+use crate::catalog::TableName;
+use crate::txn::Protocol;
+use crate::{DEFAULT_DATABASE, Playground, Result, sql};
+
+async fn playground() -> Playground {
+    Playground::start(Arc::new(RowStore::start(Options::default()).await.unwrap())).await.unwrap()
+}
+
+impl Playground {
+    async fn typed(&self, text: &str, session: &mut Session) -> Result<u64> {
+        let write = match sql::parse(text) {
+            Ok(statement) if !text.starts_with("BEGIN ") => Write::Parsed(Box::new(statement)),
+            _ => Write::Unparsed { sql: text.into(), error: Error::invalid("syntax error") },
+        };
+        self.write(write, session).await
+    }
+
+    /// The committed rows in key order, each as its values with commas between them.
+    async fn dump(&self, table: &str) -> Vec<String> {
+        let name = TableName { database: DEFAULT_DATABASE.into(), table: table.into() };
+        let table = self.catalog.table(&name).await.unwrap();
+        let range = key::record_range(table.info.id);
+        let mut txn = self.cluster.begin(Protocol::TWO_PHASE).await.unwrap();
+        let range = Bytes::from(range.start)..range.end.into();
+        let pairs = txn.scan_for_write(range, |page| Ok((0..page.len()).collect())).await.unwrap();
+        let (batch, options) =
+            (sql::decode(&table.rows, &pairs).unwrap(), FormatOptions::new().with_null("NULL"));
+        let columns = Vec::from_iter(
+            batch.columns().iter().map(|each| ArrayFormatter::try_new(each, &options).unwrap()),
+        );
+        let row = |row| Vec::from_iter(columns.iter().map(|column| column.value(row).to_string())).join(",");
+        (0..batch.num_rows()).map(row).collect()
+    }
+}
+
+#[tokio::test]
+async fn scripts() {
+    let playground = playground().await;
+    let mut sessions = [(); 2].map(|()| Session::new(DEFAULT_DATABASE));
+    let mut failures = Vec::new();
+    for line in
+        include_str!("../tests/writes.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
+    {
+        let (text, expected) = line.split_once(" => ").unwrap_or((line, "0"));
+        let (session, text) = text.strip_prefix("other: ").map_or((0, text), |text| (1, text));
+        let found = match text.strip_prefix("rows of ") {
+            Some(table) => Ok(format!("[{}]", playground.dump(table).await.join("; "))),
+            None => playground.typed(text, &mut sessions[session]).await.map(|count| count.to_string()),
+        };
+        let passed = match (&found, expected.split_once(": ")) {
+            (Err(error), Some((kind, part))) => {
+                format!("{:?}", error.kind) == kind && error.message.contains(part)
+            }
+            (found, _) => found.as_ref().is_ok_and(|found| found == expected),
+        };
+        failures.extend((!passed).then(|| format!("{line}\n    gave {found:?}")));
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[tokio::test]
+async fn a_large_transaction_commits_whole_or_not_at_all() {
+    let playground = playground().await;
+    let [mut session, mut rival] = [(); 2].map(|()| Session::new(DEFAULT_DATABASE));
+    let rows = Vec::from_iter((0..1500).map(|id| format!("({id}, 0)"))).join(",");
+    let mut run = async |text: &str| playground.typed(text, &mut session).await;
+    run("CREATE TABLE t (id INT PRIMARY KEY, v INT)").await.unwrap();
+    run("SPLIT TABLE t BY (500), (1000)").await.unwrap();
+    assert_eq!(run(&format!("INSERT INTO t VALUES {rows}")).await.unwrap(), 1500);
+
+    run("BEGIN OPTIMISTIC").await.unwrap();
+    run("UPDATE t SET v = 7").await.unwrap();
+    playground.typed("DELETE FROM t WHERE id = 1499", &mut rival).await.unwrap();
+    assert_eq!(run("COMMIT").await.unwrap_err().kind, ErrorKind::Conflict);
+
+    run("BEGIN PESSIMISTIC").await.unwrap();
+    // The first key that is locked, and so the primary, is one that never changes.
+    assert_eq!(run("DELETE FROM t WHERE id = 2000").await.unwrap(), 0);
+    run("UPDATE t SET v = v + 1 WHERE id = 700").await.unwrap();
+    run("UPDATE t SET v = v + 1").await.unwrap();
+    run("COMMIT").await.unwrap();
+    let expected = (0..1499).map(|id| format!("{id},{}", if id == 700 { 2 } else { 1 }));
+    assert_eq!(playground.dump("t").await, Vec::from_iter(expected));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn concurrent_updates_of_one_row_all_count() {
+    let playground = playground().await;
+    let mut session = Session::new(DEFAULT_DATABASE);
+    playground.typed("CREATE TABLE t (id INT PRIMARY KEY, v INT)", &mut session).await.unwrap();
+    playground.typed("INSERT INTO t VALUES (7, 0)", &mut session).await.unwrap();
+    let client = async |switches: u32| {
+        let mut session = Session::new(DEFAULT_DATABASE);
+        let mode = ["optimistic", "pessimistic"][switches as usize >> 2 & 1];
+        let (first, second) = (switches & 1, switches >> 1 & 1);
+        let set = format!(
+            "SET tidb_enable_1pc = {first}, tidb_enable_async_commit = {second}, tidb_txn_mode = {mode}"
+        );
+        playground.typed(&set, &mut session).await.unwrap();
+        for filter in ["id = 7", "id > 6"].repeat(5) {
+            playground.typed(&format!("UPDATE t SET v = v + 1 WHERE {filter}"), &mut session).await.unwrap();
+        }
+    };
+    futures::future::join_all((0..8).map(client)).await;
+    assert_eq!(playground.dump("t").await, ["7,80"]);
+}
+
+#[tokio::test]
+async fn the_sample_shop_keeps_its_books() {
+    let playground = playground().await;
+    playground.load_sample().await.unwrap();
+    let (past_orders, stop) =
+        (playground.dump("orders").await.len(), tokio_util::sync::CancellationToken::new());
+    tokio::join!(playground.run_sample(stop.clone()), async {
+        let sold = async { while playground.dump("orders").await.len() == past_orders {} };
+        tokio::time::timeout(std::time::Duration::from_secs(60), sold).await.unwrap();
+        stop.cancel();
+    });
+    let total = async |table, column| -> i64 {
+        let rows = playground.dump(table).await;
+        rows.iter().map(|row| row.split(',').nth(column).unwrap().parse::<i64>().unwrap()).sum()
+    };
+    assert_eq!(total("products", 4).await, total("orders", 3).await);
+}
