@@ -1,5 +1,9 @@
 //! What a client is told when a statement fails: a kind that says what to do next, and a plain sentence.
 
+use arrow::error::ArrowError;
+use datafusion::error::DataFusionError;
+use tideline_learner::ReadError;
+use tokio::task::JoinError;
 use tonic::{Code, Status};
 
 /// What the client can do about an error. Each kind has its own gRPC status.
@@ -77,14 +81,57 @@ impl From<Error> for Status {
     }
 }
 
-impl From<arrow::error::ArrowError> for Error {
-    fn from(error: arrow::error::ArrowError) -> Self {
-        Self::invalid(error)
+impl From<ArrowError> for Error {
+    fn from(error: ArrowError) -> Self {
+        DataFusionError::from(error).into()
     }
 }
 
-impl From<datafusion::error::DataFusionError> for Error {
-    fn from(error: datafusion::error::DataFusionError) -> Self {
-        Self::invalid(error)
+impl From<DataFusionError> for Error {
+    fn from(error: DataFusionError) -> Self {
+        let first: &(dyn std::error::Error + 'static) = &error;
+        if let Some(ours) =
+            std::iter::successors(Some(first), |e| e.source()).find_map(|e| e.downcast_ref::<Self>())
+        {
+            return ours.clone();
+        }
+        let root = error.find_root();
+        let kind = match root {
+            DataFusionError::NotImplemented(_) => ErrorKind::Unsupported,
+            DataFusionError::ResourcesExhausted(_) => ErrorKind::Exhausted,
+            DataFusionError::Internal(_)
+            | DataFusionError::ExecutionJoin(_)
+            | DataFusionError::IoError(_) => ErrorKind::Internal,
+            _ => ErrorKind::Invalid,
+        };
+        Self::new(kind, root.message())
+    }
+}
+
+impl From<Error> for DataFusionError {
+    fn from(error: Error) -> Self {
+        Self::External(Box::new(error))
+    }
+}
+
+impl From<JoinError> for Error {
+    fn from(error: JoinError) -> Self {
+        if error.is_panic() {
+            Self::internal(format!("the statement hit a bug in the server: {error}"))
+        } else {
+            Self::new(ErrorKind::Unavailable, "the server is shutting down")
+        }
+    }
+}
+
+impl From<ReadError> for Error {
+    fn from(error: ReadError) -> Self {
+        let kind = match error {
+            ReadError::SchemaChanged => ErrorKind::Conflict,
+            ReadError::NotReplicated(_) | ReadError::Stopped(_) => ErrorKind::Refused,
+            ReadError::Timeout { .. } => ErrorKind::Deadline,
+            ReadError::TooOld { .. } | ReadError::Unavailable(_) => ErrorKind::Unavailable,
+        };
+        Self::new(kind, error)
     }
 }

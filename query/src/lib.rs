@@ -1,9 +1,28 @@
-//! DataFusion and Flight SQL over the replica.
+//! SQL over the replica: DataFusion behind Arrow Flight SQL.
+//!
+//! ```text
+//! flight ─ text ─▶ sql ─ query ─▶ engine ─▶ plan ─▶ table ─ gated views ─▶ scan, fuse
+//!                   └─ anything else ─▶ the session, or the Writer
+//! ```
+//!
+//! Rows are reached only through the learner's snapshot, one for each query.
 
+mod engine;
 mod error;
+pub mod flight;
+mod fuse;
+mod listing;
+mod plan;
+pub mod rows;
+mod scan;
 mod session;
+mod sql;
+mod table;
+#[cfg(test)]
+mod tests;
 mod writer;
 
+pub use engine::{Engine, Options};
 pub use error::{Error, ErrorKind};
 pub use session::{ReadEngine, Session};
 pub use writer::{Write, Writer};

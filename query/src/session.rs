@@ -1,10 +1,10 @@
 //! What one client's statements share: its database, its settings and its open transaction.
 
 use std::any::Any;
+use std::sync::Arc;
 use std::time::Duration;
 
-/// How long a read may wait for the replica to catch up, until `max_execution_time` is set.
-const DEFAULT_MAX_EXECUTION_TIME: Duration = Duration::from_secs(10);
+use datafusion::sql::sqlparser::ast::Statement;
 
 /// Where a query reads its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,12 +21,34 @@ pub struct Session {
     pub database: String,
     /// Where queries read their rows.
     pub read_engine: ReadEngine,
-    /// How long a read may wait for the replica to catch up.
-    pub max_execution_time: Duration,
+    /// How long a query may take in all. Without it, only its wait for the replica is limited.
+    pub max_execution_time: Option<Duration>,
     /// Kept by the [`Writer`](crate::Writer). Queries are refused while it is set, since they could not see
     /// the transaction's own writes.
     pub in_transaction: bool,
+    pub(crate) views: Arc<[SessionView]>,
     writer_state: Option<Box<dyn Any + Send>>,
+}
+
+/// A view, which lasts as long as its session. It can use only the views before it.
+#[derive(Clone)]
+pub(crate) struct SessionView {
+    pub(crate) name: String,
+    /// New names for the query's columns, or none.
+    pub(crate) columns: Vec<String>,
+    /// The session's database when the view was made.
+    pub(crate) database: String,
+    pub(crate) query: Arc<Statement>,
+}
+
+/// What a query takes from its session when it starts.
+#[derive(Clone)]
+pub(crate) struct Scope {
+    pub(crate) database: String,
+    pub(crate) read_engine: ReadEngine,
+    pub(crate) max_execution_time: Option<Duration>,
+    pub(crate) in_transaction: bool,
+    pub(crate) views: Arc<[SessionView]>,
 }
 
 impl Session {
@@ -35,9 +57,20 @@ impl Session {
         Self {
             database: database.into(),
             read_engine: ReadEngine::Replica,
-            max_execution_time: DEFAULT_MAX_EXECUTION_TIME,
+            max_execution_time: None,
             in_transaction: false,
+            views: Arc::new([]),
             writer_state: None,
+        }
+    }
+
+    pub(crate) fn scope(&self) -> Scope {
+        Scope {
+            database: self.database.clone(),
+            read_engine: self.read_engine,
+            max_execution_time: self.max_execution_time,
+            in_transaction: self.in_transaction,
+            views: self.views.clone(),
         }
     }
 

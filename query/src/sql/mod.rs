@@ -1,0 +1,124 @@
+//! From text to a statement, and who runs it: the planner, the session or the writer.
+//!
+//! Only queries ever reach DataFusion, so its own DDL, `COPY` and `SET` cannot be called.
+
+mod dialect;
+mod setting;
+
+use datafusion::sql::sqlparser::ast::{
+    self, CreateView, ObjectName, ObjectType, ShowStatementFilter, ShowStatementFilterPosition,
+    ShowStatementOptions, Use,
+};
+
+use self::dialect::Text;
+pub(crate) use self::setting::Setting;
+use crate::plan::Query;
+use crate::session::SessionView;
+use crate::{Error, Write};
+
+/// One statement.
+pub(crate) enum Statement {
+    /// `SELECT` or `EXPLAIN`.
+    Query(Box<Query>),
+    /// A listing of the catalog.
+    Show(Show),
+    /// A change to the session.
+    Change(Change),
+    /// Anything else.
+    Write(Write),
+}
+
+/// A listing of the catalog, with an optional `LIKE` pattern.
+pub(crate) enum Show {
+    Databases { like: Option<String> },
+    Tables { database: Option<String>, like: Option<String> },
+}
+
+/// A change to the session.
+pub(crate) enum Change {
+    Set(Vec<Setting>),
+    Use(String),
+    CreateView { view: SessionView, replace: bool },
+    DropView { name: String, if_exists: bool },
+}
+
+impl Statement {
+    /// Parses one statement in the MySQL dialect.
+    pub(crate) fn parse(sql: &str) -> Result<Self, Error> {
+        let text = Text::new(sql)?;
+        let statement = match text.parse() {
+            Ok(statement) => statement,
+            Err(error) => return Ok(Self::Write(Write::Unparsed { sql: sql.to_owned(), error })),
+        };
+        Ok(match statement {
+            ast::Statement::Explain { statement, .. } if !matches!(*statement, ast::Statement::Query(_)) => {
+                return Err(Error::unsupported("EXPLAIN takes only a query"));
+            }
+            ast::Statement::Query(_) | ast::Statement::Explain { .. } => {
+                Self::Query(Box::new(Query::new(text.for_planner(statement)?, text.aliases())))
+            }
+            ast::Statement::ShowDatabases { show_options, .. }
+            | ast::Statement::ShowSchemas { show_options, .. } => {
+                Self::Show(Show::Databases { like: like_pattern(&show_options)? })
+            }
+            ast::Statement::ShowTables { show_options, .. } => {
+                let parent = show_options.show_in.as_ref().and_then(|within| within.parent_name.as_ref());
+                let database = parent.map(single_name).transpose()?;
+                Self::Show(Show::Tables { database, like: like_pattern(&show_options)? })
+            }
+            ast::Statement::Use(Use::Object(name) | Use::Database(name) | Use::Schema(name)) => {
+                Self::Change(Change::Use(single_name(&name)?))
+            }
+            ast::Statement::Set(ref set) => match setting::parse(set)? {
+                Some(settings) => Self::Change(Change::Set(settings)),
+                None => Self::Write(Write::Parsed(Box::new(statement))),
+            },
+            ast::Statement::CreateView(_) => match text.for_planner(statement)? {
+                ast::Statement::CreateView(create) => Self::Change(create_view(create)?),
+                _ => return Err(Error::internal("a view's definition changed its kind")),
+            },
+            ast::Statement::Drop { object_type: ObjectType::View, names, if_exists, .. } => {
+                match &names[..] {
+                    [name] => {
+                        Self::Change(Change::DropView { name: single_name(name)?.to_lowercase(), if_exists })
+                    }
+                    _ => return Err(Error::unsupported("drop one view at a time")),
+                }
+            }
+            other => Self::Write(Write::Parsed(Box::new(other))),
+        })
+    }
+}
+
+fn create_view(create: CreateView) -> Result<Change, Error> {
+    if create.materialized || create.if_not_exists {
+        return Err(Error::unsupported("only CREATE [OR REPLACE] VIEW is supported"));
+    }
+    let view = SessionView {
+        name: single_name(&create.name)?.to_lowercase(),
+        columns: create.columns.iter().map(|column| column.name.value.to_lowercase()).collect(),
+        database: String::new(),
+        query: ast::Statement::Query(create.query).into(),
+    };
+    Ok(Change::CreateView { view, replace: create.or_replace })
+}
+
+fn single_name(name: &ObjectName) -> Result<String, Error> {
+    match &name.0[..] {
+        [part] => part.as_ident().map(|ident| ident.value.clone()),
+        _ => None,
+    }
+    .ok_or_else(|| Error::invalid(format!("expected a name without a dot, found {name}")))
+}
+
+fn like_pattern(options: &ShowStatementOptions) -> Result<Option<String>, Error> {
+    use ShowStatementFilterPosition::{Infix, Suffix};
+    let plain = options.starts_with.is_none() && options.limit.is_none();
+    match &options.filter_position {
+        None if plain => Ok(None),
+        Some(Infix(ShowStatementFilter::Like(like)) | Suffix(ShowStatementFilter::Like(like))) if plain => {
+            Ok(Some(like.clone()))
+        }
+        _ => Err(Error::unsupported("SHOW can be filtered only with LIKE")),
+    }
+}

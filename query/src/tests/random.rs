@@ -1,0 +1,270 @@
+//! Seeded random tables and queries. Whatever the scan and the fused aggregate do, the answer must be that of
+//! stock DataFusion over the visible rows.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BinaryArray, Decimal128Array, Int64Array, RecordBatch, UInt64Array};
+use arrow::compute::{cast, interleave};
+use arrow::datatypes::DataType;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use rand::prelude::*;
+use tideline_codec::schema::{ColumnInfo, FieldType, TableInfo, TypeCode};
+
+use super::fixture::{Fixture, Outcome, READ_TS, lines};
+use crate::rows;
+
+const TABLE: i64 = 7;
+const WORDS: [&str; 6] = ["", "air", "rail", "mail", "rég air", "a string too long to be inlined"];
+const NUMBERS: [&str; 6] = ["tiny", "small", "big", "huge", "price", "wide"];
+
+fn table() -> TableInfo {
+    let columns = [
+        ("id", FieldType::new(TypeCode::BIGINT)),
+        ("tiny", FieldType::new(TypeCode::TINYINT)),
+        ("small", FieldType::new(TypeCode::INT)),
+        ("big", FieldType::new(TypeCode::BIGINT)),
+        ("huge", FieldType::new(TypeCode::BIGINT).with(FieldType::UNSIGNED)),
+        ("price", FieldType::new(TypeCode::DECIMAL).sized(15, 2)),
+        ("wide", FieldType::new(TypeCode::DECIMAL).sized(30, 4)),
+        ("day", FieldType::new(TypeCode::DATE)),
+        ("word", FieldType::new(TypeCode::VARCHAR)),
+    ];
+    let columns = (1..).zip(columns).map(|(id, (name, kind))| ColumnInfo::new(id, name, kind));
+    TableInfo::new(TABLE, "t", columns.collect(), &[0])
+}
+
+/// One pack's worth of a column: few values or many, near zero or at an edge, with NULLs or without.
+fn column(rng: &mut StdRng, info: &ColumnInfo, rows: usize) -> ArrayRef {
+    let (min, max): (i128, i128) = match info.shown_type().unwrap() {
+        DataType::Int8 => (i8::MIN.into(), i8::MAX.into()),
+        DataType::Int32 => (i32::MIN.into(), i32::MAX.into()),
+        DataType::Int64 => (i64::MIN.into(), i64::MAX.into()),
+        DataType::UInt64 => (0, u64::MAX.into()),
+        DataType::Decimal128(precision, _) => {
+            (1 - 10i128.pow(precision.into()), 10i128.pow(precision.into()) - 1)
+        }
+        DataType::Date32 => (10_950, 10_970),
+        _ => (0, if rng.random_ratio(1, 8) { 1 << 20 } else { 5 }),
+    };
+    let (low, high) = match rng.random_range(0..12) {
+        0 => (min, max),
+        1 => (max - 3, max),
+        2 => (min, min + 3),
+        3 => (-(1 << 31) - 2, 1 << 31),
+        4 => ((1 << 53) - 2, (1 << 53) + 2),
+        5 => (-100_000, 100_000),
+        6 => (2, 2),
+        _ => (-3, 9),
+    };
+    let (low, high) = if high < min || low > max { (min, max) } else { (low.max(min), high.min(max)) };
+    let nulls = *[0.0, 0.0, 0.0, 0.05, 0.7, 1.0].choose(rng).unwrap();
+    let values = (0..rows).map(|_| (!rng.random_bool(nulls)).then(|| rng.random_range(low..=high)));
+    match info.stored_type() {
+        DataType::Int64 => Arc::new(Int64Array::from_iter(values.map(|value| Some(value? as i64)))),
+        DataType::UInt64 => Arc::new(UInt64Array::from_iter(values.map(|value| Some(value? as u64)))),
+        DataType::Binary => {
+            let word = |value: i128| {
+                WORDS.get(value as usize).map_or(format!("air {value}"), |word| word.to_string())
+            };
+            Arc::new(BinaryArray::from_iter(values.map(|value| value.map(word))))
+        }
+        decimal => Arc::new(Decimal128Array::from_iter(values).with_data_type(decimal)),
+    }
+}
+
+/// Commits inserts, updates and deletes on both sides of the read's timestamp. Returns the visible rows.
+fn fill(rng: &mut StdRng, fixture: &Fixture, info: &TableInfo, most_rows: usize) -> RecordBatch {
+    let (mut commits, mut visible, mut next_key) = (Vec::new(), BTreeMap::new(), -50);
+    for ts in [10, 20, 30, 40, 50, 60, READ_TS.0, READ_TS.0 + 1] {
+        let (changes, deleted) = (ts > 40 && rng.random_bool(0.7), ts > 40 && rng.random_bool(0.3));
+        let keys: Vec<i64> = if changes {
+            let share = *[0.01, 0.2, 0.7, 0.97].choose(rng).unwrap();
+            (-50..next_key).filter(|_| rng.random_bool(share)).collect()
+        } else {
+            let first = next_key;
+            next_key += *[0, 1, 63, 64, 65, 513, most_rows, most_rows].choose(rng).unwrap() as i64;
+            (first..next_key).collect()
+        };
+        let mut columns: Vec<ArrayRef> = vec![Arc::new(Int64Array::from(keys.clone()))];
+        columns.extend(info.columns[1..].iter().map(|each| column(rng, each, keys.len())));
+        fixture.commit(TABLE, ts, &keys, deleted, &columns);
+        if rng.random_bool(0.8) {
+            fixture.flush();
+        }
+        for (row, key) in keys.into_iter().enumerate().filter(|_| ts <= READ_TS.0) {
+            visible.insert(key, (!deleted).then_some((commits.len(), row)));
+        }
+        commits.push(columns);
+    }
+    let (schema, picks) = (rows::schema(info), Vec::from_iter(visible.into_values().flatten()));
+    let shown = |position: usize| {
+        let versions: Vec<_> = commits.iter().map(|columns| columns[position].as_ref()).collect();
+        let stored = interleave(&versions, &picks).unwrap();
+        match schema.field(position).data_type() {
+            DataType::Date32 => cast(&cast(&stored, &DataType::Int32).unwrap(), &DataType::Date32).unwrap(),
+            other => cast(&stored, other).unwrap(),
+        }
+    };
+    RecordBatch::try_new(schema.clone(), (0..info.columns.len()).map(shown).collect()).unwrap()
+}
+
+fn pick(rng: &mut StdRng, choices: &[&'static str]) -> &'static str {
+    choices.choose(rng).unwrap()
+}
+
+fn number(rng: &mut StdRng, depth: u32) -> String {
+    if depth == 0 || rng.random_bool(0.4) {
+        return pick(rng, &NUMBERS).into();
+    }
+    let (left, operator) = (number(rng, depth - 1), pick(rng, &["+", "-", "*"]));
+    match rng.random_range(0..6) {
+        0 => format!("({} {operator} {left})", pick(rng, &["1", "0.5", "-7", "4000000000"])),
+        1 => format!("cast({left} as {})", pick(rng, &["decimal(18,4)", "decimal(9,1)", "int", "bigint"])),
+        _ => format!("({left} {operator} {})", number(rng, depth - 1)),
+    }
+}
+
+fn condition(rng: &mut StdRng, depth: u32) -> String {
+    let (name, not) = (pick(rng, &NUMBERS), pick(rng, &["", "", "not"]));
+    let comparison = pick(rng, &["<", "<=", "=", "<>", ">", ">="]);
+    match rng.random_range(0..if depth == 0 { 10 } else { 14 }) {
+        0 => format!("{name} {comparison} {}", pick(rng, &["0", "2", "5", "0.05", "0.055", "-2", "300"])),
+        1 => format!("{} {comparison} id", rng.random_range(-60..1500)),
+        2 => format!("{name} {not} between 0 and 7"),
+        3 => format!("{name} {not} in (0, 1, 2, 5, {})", pick(rng, &["8", "8", "null"])),
+        4 => format!("{} is {not} null", pick(rng, &["word", "small", "price"])),
+        5 => format!("word {not} like '{}'", pick(rng, &["%ai%", "r_g%", "%il", "air%1%", "%"])),
+        6 => format!("word {comparison} '{}'", pick(rng, &WORDS)),
+        7 => format!(
+            "day {comparison} {}",
+            pick(rng, &["'2000-01-03'", "date '1999-12-01' + interval '1' month"])
+        ),
+        8 => format!("{} {comparison} id", pick(rng, &["big", "small"])),
+        9 => format!("id {not} in (3, 64, 65, 700)"),
+        10 => format!("id % 3 {comparison} 1"),
+        _ => format!(
+            "{not} ({} {} {})",
+            condition(rng, depth - 1),
+            pick(rng, &["and", "or"]),
+            condition(rng, depth - 1)
+        ),
+    }
+}
+
+fn filter(rng: &mut StdRng) -> String {
+    if rng.random_bool(0.4) { String::new() } else { format!("where {}", condition(rng, 2)) }
+}
+
+fn aggregate_query(rng: &mut StdRng) -> String {
+    let key_count = rng.random_range(0..3);
+    let keys: Vec<_> =
+        ["tiny", "word", "day", "price", "huge"].choose_multiple(rng, key_count).copied().collect();
+    let mut outputs: Vec<_> = keys.iter().map(|key| key.to_string()).collect();
+    for position in 0..*[1, 1, 2, 3, 12].choose(rng).unwrap() {
+        let aggregate = match rng.random_range(0..9) {
+            0 => format!("count({})", pick(rng, &["*", "word", "wide", "tiny + small"])),
+            // Sums of floats depend on their order, unless they are small enough to be exact.
+            1 => format!("avg({})", pick(rng, &["tiny", "small", "price", "price * tiny"])),
+            2 => format!("{}({})", pick(rng, &["min", "max"]), number(rng, 1)),
+            3 => format!("{}(day)", pick(rng, &["min", "max"])),
+            4 | 5 => format!("sum({})", number(rng, 2)),
+            _ => format!(
+                "sum({})",
+                pick(rng, &["tiny", "small", "price", "id", "id * tiny", "small - id", "id * id"])
+            ),
+        };
+        outputs.push(format!("{aggregate} as a{position}"));
+    }
+    let group_by = if keys.is_empty() { String::new() } else { format!("group by {}", keys.join(", ")) };
+    format!("select {} from t {} {group_by}", outputs.join(", "), filter(rng))
+}
+
+fn row_query(rng: &mut StdRng) -> String {
+    let (filter, key) = (filter(rng), pick(rng, &["small", "price", "word", "day", "huge"]));
+    match rng.random_range(0..4) {
+        0 => format!("select word, id, {key} as k from t {filter}"),
+        1 => format!("select count(*) from (select {key} from t {filter} limit 70) as few"),
+        2 => {
+            let join = pick(rng, &["join", "left join", "right join"]);
+            let few = format!("select id, {key} from t where {} order by id limit 9", condition(rng, 1));
+            format!(
+                "select count(*), sum(a.id), sum(b.id) from ({few}) a {join} (select * from t {filter}) b on a.{key} = b.{key}"
+            )
+        }
+        _ => format!("select * from t {filter} order by {key} {}, id limit 10", pick(rng, &["asc", "desc"])),
+    }
+}
+
+/// Runs random queries on a random table, and returns those that had an answer.
+async fn compare(
+    seed: u64,
+    most_rows: usize,
+    queries: usize,
+    query: fn(&mut StdRng) -> String,
+) -> Vec<Outcome> {
+    let (mut rng, mut fixture) = (StdRng::seed_from_u64(seed), Fixture::new(1 << 30));
+    fixture.create(table());
+    let config = SessionConfig::new()
+        .with_target_partitions(1)
+        .set_bool("datafusion.sql_parser.parse_float_as_decimal", true)
+        .set_str("datafusion.sql_parser.default_null_ordering", "nulls_min");
+    let stock = SessionContext::new_with_config(config);
+    stock.register_batch("t", fill(&mut rng, &fixture, &table(), most_rows)).unwrap();
+    let mut outcomes = Vec::new();
+    for _ in 0..queries {
+        let sql = query(&mut rng);
+        let expected = async { stock.sql(&sql).await?.collect().await }.await;
+        match (fixture.run(&sql).await, expected) {
+            (Ok(mut outcome), Ok(expected)) => {
+                let mut expected = lines(&expected);
+                if !sql.ends_with("limit 10") {
+                    outcome.rows.sort();
+                    expected.sort();
+                }
+                assert_eq!(outcome.rows, expected, "seed {seed}: {sql}");
+                outcomes.push(outcome);
+            }
+            (Err(ours), Err(_)) => {
+                assert_eq!(ours.kind, crate::ErrorKind::Invalid, "seed {seed}: {sql}: {ours}")
+            }
+            (ours, theirs) => {
+                panic!("seed {seed}: {sql}: we gave {:?}, DataFusion {:?}", ours.err(), theirs.err())
+            }
+        }
+    }
+    outcomes
+}
+
+/// The seeds to try. `TIDELINE_SEEDS` asks for more than the default.
+fn seeds() -> std::ops::Range<u64> {
+    0..std::env::var("TIDELINE_SEEDS").map_or(10, |count| count.parse().expect("TIDELINE_SEEDS is a number"))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn fused_aggregates_equal_datafusions() {
+    let (mut folded, mut widened, mut mixed) = (0, 0, 0);
+    for seed in seeds() {
+        for outcome in compare(seed, if seed % 10 == 9 { 9000 } else { 1100 }, 25, aggregate_query).await {
+            let packs = (outcome.metric("packs_folded"), outcome.metric("packs_widened"));
+            (folded, widened) = (folded + packs.0, widened + packs.1);
+            mixed += usize::from(packs.0 > 0 && packs.1 > 0);
+        }
+    }
+    assert!(
+        folded > 100 && widened > 30 && mixed > 10,
+        "{folded} folded, {widened} widened, {mixed} queries did both"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn filters_limits_and_dynamic_bounds_keep_datafusions_rows() {
+    let (mut filtered, mut pruned) = (0, 0);
+    for seed in seeds() {
+        for outcome in compare(seed, if seed % 10 == 9 { 9000 } else { 300 }, 20, row_query).await {
+            filtered += outcome.metric("packs_filtered");
+            pruned += outcome.metric("packs_pruned");
+        }
+    }
+    assert!(filtered > 50 && pruned > 20, "{filtered} packs filtered, {pruned} pruned");
+}

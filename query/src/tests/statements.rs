@@ -1,0 +1,245 @@
+//! What statements mean, what is refused, and which plan they get.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::{ArrayRef, BinaryArray, Int64Array};
+use tideline_codec::key::int_handle;
+use tideline_codec::schema::{ColumnInfo, FieldType, Name, Partition, PartitionInfo, TableInfo, TypeCode};
+use tideline_columnar::TableId;
+use tideline_learner::Table;
+
+use super::fixture::Fixture;
+use crate::engine::STACK_BYTES;
+use crate::sql::{Change, Setting, Statement};
+use crate::{ErrorKind, ReadEngine, Write};
+
+const ROWS: i64 = 40_000;
+
+/// `Orders(Id, Total, Note)`, in two partitions by the parity of `Id`, and `odd(id, doc JSON, day DATE)`.
+fn fixture(memory_limit: usize) -> Fixture {
+    let mut fixture = Fixture::new(memory_limit);
+    let column = |id, name, code| ColumnInfo::new(id, name, FieldType::new(code));
+    let columns = vec![
+        column(1, "Id", TypeCode::BIGINT),
+        column(2, "Total", TypeCode::INT),
+        column(3, "Note", TypeCode::TEXT),
+    ];
+    let definitions = [11, 12].map(|id| Partition { id, name: Name::new("p") }).into();
+    let partition = Some(PartitionInfo { enable: true, definitions });
+    fixture.create(TableInfo { partition, ..TableInfo::new(10, "Orders", columns, &[0]) });
+    for (parity, physical) in [(0, 11), (1, 12)] {
+        for keys in Vec::from_iter((parity..ROWS).step_by(2)).chunks(2000) {
+            let columns: [ArrayRef; _] = [
+                Arc::new(Int64Array::from(keys.to_vec())),
+                Arc::new(Int64Array::from_iter_values(keys.iter().map(|key| key * 7919 % ROWS))),
+                Arc::new(BinaryArray::from_iter_values(keys.iter().map(|key| format!("note {}", key % 3)))),
+            ];
+            fixture.commit(physical, 1, keys, false, &columns);
+            fixture.flush();
+        }
+    }
+    let columns = vec![
+        column(1, "id", TypeCode::BIGINT),
+        column(2, "doc", TypeCode::JSON),
+        column(3, "day", TypeCode::DATE),
+    ];
+    fixture.create(TableInfo::new(20, "odd", columns.clone(), &[0]));
+    let zero_date = Arc::new(Int64Array::from(vec![i64::MIN]));
+    fixture.commit(
+        20,
+        1,
+        &[1],
+        false,
+        &[Arc::new(Int64Array::from(vec![1])), Arc::new(BinaryArray::from_vec(vec![b"{}"])), zero_date],
+    );
+    let info = TableInfo::new(30, "elsewhere", columns, &[0]);
+    fixture.tables.push(Arc::new(Table { database: "test".into(), info, replicated: false }));
+    fixture
+}
+
+#[tokio::test]
+async fn names_match_in_any_case_and_come_back_as_written() {
+    let fixture = fixture(1 << 30);
+    let outcome = fixture
+        .run("SELECT `ID`, o.total AS `Sum Due`, NOTE FROM `TEST`.`orders` AS O WHERE `o`.id = 4")
+        .await
+        .unwrap();
+    assert_eq!(outcome.names, ["Id", "Sum Due", "Note"]);
+    assert_eq!(outcome.rows, ["4,31676,note 1"]);
+    let outcome = fixture
+        .run("select date '1998-12-01' - interval '90' day (3), 0.06 - 0.01, \"Text\";")
+        .await
+        .unwrap();
+    assert_eq!(outcome.rows, ["1998-09-02,0.05,Text"]);
+    assert_eq!(
+        fixture.run("SELECT count(*), max(`rows`), max(lag) FROM tideline.tables").await.unwrap().rows,
+        ["0,NULL,NULL"]
+    );
+}
+
+#[tokio::test]
+async fn what_cannot_be_answered_is_refused_by_name() {
+    let fixture = fixture(1 << 30);
+    assert_eq!(fixture.run("SELECT id FROM odd").await.unwrap().rows, ["1"]);
+    for (sql, kind, words) in [
+        ("SELECT * FROM nowhere", ErrorKind::NotFound, "test.nowhere"),
+        ("SELECT * FROM '/etc/passwd'", ErrorKind::NotFound, "/etc/passwd"),
+        ("SELECT id FROM elsewhere", ErrorKind::Refused, "test.elsewhere is not replicated"),
+        ("SELECT nothing FROM orders", ErrorKind::Invalid, "nothing"),
+        ("SELECT * FROM odd", ErrorKind::Unsupported, "odd.doc"),
+        ("SELECT id FROM odd WHERE doc IS NULL", ErrorKind::Unsupported, "odd.doc"),
+        ("SELECT count(o.doc) FROM odd o", ErrorKind::Unsupported, "odd.doc"),
+        (
+            "SELECT id FROM odd WHERE EXISTS (SELECT 1 FROM orders WHERE doc = 1)",
+            ErrorKind::Unsupported,
+            "odd.doc",
+        ),
+        ("SELECT id FROM odd WHERE day > '2000-01-01'", ErrorKind::Unsupported, "odd.day"),
+        ("SELECT * FROM orders PARTITION (p)", ErrorKind::Unsupported, "PARTITION"),
+        ("SELECT id FROM orders WHERE id = ?", ErrorKind::Unsupported, "parameters"),
+        ("SELECT 1 INTO copy", ErrorKind::Invalid, "DDL"),
+        ("EXPLAIN ANALYZE SELECT 1 INTO copy", ErrorKind::Invalid, "DDL"),
+        ("EXPLAIN ANALYZE COPY orders TO 'file'", ErrorKind::Unsupported, "only a query"),
+    ] {
+        let error = fixture.run(sql).await.err().expect(sql);
+        assert!(error.kind == kind && error.message.contains(words), "{sql}: {error:?}");
+    }
+}
+
+#[test]
+fn only_queries_reach_the_planner() {
+    let parse = |sql| Statement::parse(sql).unwrap();
+    for sql in [
+        "COPY orders TO 'file'",
+        "CREATE TABLE t (a INT)",
+        "BEGIN",
+        "SET datafusion.execution.batch_size = 1",
+    ] {
+        assert!(matches!(parse(sql), Statement::Write(Write::Parsed(_))), "{sql}");
+    }
+    for sql in ["SPLIT TABLE t BY (1)", "SELECT 1; SELECT 2", "SELECT 1 1", ""] {
+        assert!(matches!(parse(sql), Statement::Write(Write::Unparsed { .. })), "{sql}");
+    }
+    let Statement::Change(Change::Set(settings)) =
+        parse("SET @@session.READ_ENGINE = 'RowStore', max_execution_time = 250")
+    else {
+        panic!("not a setting");
+    };
+    let limit = Some(Duration::from_millis(250));
+    assert_eq!(settings, [Setting::ReadEngine(ReadEngine::Rowstore), Setting::MaxExecutionTime(limit)]);
+    for sql in [
+        "SET read_engine = 'tape'",
+        "SET GLOBAL read_engine = replica",
+        "SET max_execution_time = -1",
+        "SET a = 1, read_engine = replica",
+    ] {
+        assert_eq!(Statement::parse(sql).err().expect(sql).kind, ErrorKind::Invalid);
+    }
+}
+
+#[tokio::test]
+async fn a_view_serves_later_statements() {
+    let mut fixture = fixture(1 << 30);
+    let Ok(Statement::Change(Change::CreateView { mut view, .. })) =
+        Statement::parse("CREATE VIEW Notes (text, n) AS SELECT note, count(*) FROM orders GROUP BY note")
+    else {
+        panic!("not a view");
+    };
+    view.database = "test".into();
+    fixture.session.views = Arc::new([view]);
+    let outcome = fixture.run("SELECT text FROM notes WHERE n = (SELECT max(n) FROM notes)").await.unwrap();
+    assert_eq!(outcome.rows, ["note 0"]);
+}
+
+#[test]
+fn a_kept_plan_lasts_only_while_it_is_right() {
+    let mut fixture = fixture(1 << 30);
+    let [Ok(Statement::Query(plain)), Ok(Statement::Query(timed))] =
+        ["SELECT id FROM orders", "SELECT now()"].map(Statement::parse)
+    else {
+        panic!("not queries");
+    };
+    let plan =
+        |fixture: &Fixture, query| fixture.planner.logical(query, &fixture.session.scope(), &fixture.tables);
+    let first = plan(&fixture, &plain).unwrap();
+    assert!(Arc::ptr_eq(&first, &plan(&fixture, &plain).unwrap()));
+    assert!(!Arc::ptr_eq(&plan(&fixture, &timed).unwrap(), &plan(&fixture, &timed).unwrap()));
+    fixture.tables.pop();
+    assert!(!Arc::ptr_eq(&first, &plan(&fixture, &plain).unwrap()));
+    fixture.session.database = "other".into();
+    assert!(plan(&fixture, &plain).is_err());
+}
+
+#[tokio::test]
+async fn a_filter_on_the_key_narrows_what_the_gate_is_asked() {
+    let fixture = fixture(1 << 30);
+    let outcome =
+        fixture.run("SELECT count(*) FROM orders WHERE id >= 10 AND (id < 20 OR id = 30)").await.unwrap();
+    assert_eq!(outcome.rows, ["11"]);
+    let asked: Vec<_> =
+        fixture.source.asked.lock().drain(..).map(|(id, range)| (id, range.start, range.end)).collect();
+    assert_eq!(
+        asked,
+        [11, 12].map(|id| (TableId(id), int_handle(10).to_vec(), Some(int_handle(31).to_vec())))
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_top_k_and_a_join_bound_the_rows_that_are_widened() {
+    let fixture = fixture(1 << 30);
+    for (sql, rows) in [
+        ("SELECT total, note FROM orders ORDER BY total DESC LIMIT 1", "39999,note 1"),
+        (
+            "SELECT sum(b.id) FROM orders a JOIN orders b ON a.total = b.total WHERE a.id IN (5, 6, 7, 8)",
+            "26",
+        ),
+    ] {
+        assert_eq!(fixture.run(sql).await.unwrap().rows, [rows]);
+        let explained = fixture.run(&format!("EXPLAIN ANALYZE {sql}")).await.unwrap();
+        assert!(explained.rows[0].contains("dynamic_filters="), "{}", explained.rows[0]);
+        let mut scan = &explained.plan;
+        while let Some(probe) = scan.children().pop() {
+            scan = probe;
+        }
+        let widened = scan.metrics().unwrap().output_rows().unwrap();
+        assert!(widened < ROWS as usize / 2, "{widened} rows in {}", explained.rows[0]);
+    }
+}
+
+#[tokio::test]
+async fn a_query_past_the_memory_limit_fails() {
+    let error = fixture(1 << 16)
+        .run("SELECT count(*) FROM orders a JOIN orders b ON a.total = b.id")
+        .await
+        .err()
+        .unwrap();
+    assert_eq!(error.kind, ErrorKind::Exhausted, "{error}");
+}
+
+#[test]
+fn deep_statements_are_answered_or_refused() {
+    let runtime = tokio::runtime::Builder::new_multi_thread().thread_stack_size(STACK_BYTES).build().unwrap();
+    let test = || async {
+        let fixture = fixture(1 << 30);
+        let chain = |item: &str, count| item.repeat(count);
+        let answered = [
+            (format!("SELECT 0{}", chain("+1", 2000)), "2000"),
+            (format!("SELECT count(*) FROM orders WHERE id IN (0{})", chain(",1", 5000)), "2"),
+        ];
+        for (sql, answer) in answered {
+            assert_eq!(fixture.run(&sql).await.unwrap().rows, [answer]);
+        }
+        for sql in [
+            format!("SELECT 1{}", chain(" OR 1", 100_000)),
+            format!("SELECT {}1{}", chain("(", 10_000), chain(")", 10_000)),
+            format!("SELECT {}1{}", chain("(", 20), chain(&format!("{})", chain("+1", 1000)), 20)),
+            format!("SELECT 1, 2{}", chain(" UNION SELECT 1, 2", 10_000)),
+            format!("SELECT 1 FROM odd{}", (0..5000).map(|n| format!(", odd a{n}")).collect::<String>()),
+        ] {
+            assert_eq!(fixture.run(&sql).await.err().unwrap().kind, ErrorKind::Exhausted, "{}", &sql[..30]);
+        }
+    };
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+    thread.spawn(move || runtime.block_on(test())).unwrap().join().unwrap();
+}
