@@ -1,0 +1,154 @@
+//! The data directory.
+//!
+//! ```text
+//! tideline.json   the format version, and which store of which cluster this is
+//! raft/           Raft logs
+//! meta/           the last checkpoint
+//! columns/        the columnar store
+//! transactions/   locks and prewritten values as of the checkpoint
+//! ```
+
+mod log;
+mod meta;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tideline_columnar::DiskFiles;
+
+use crate::machine::Disks;
+use crate::{Error, Result};
+
+const FORMAT: u32 = 1;
+const IDENTITY_FILE: &str = "tideline.json";
+const IDENTITY_DRAFT: &str = "tideline.json.new";
+
+/// Who the data belongs to. It is written once, before PD hears of the store.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub(crate) cluster_id: u64,
+    pub(crate) store_id: u64,
+    pub(crate) replica_set: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+/// A data directory that no other process uses, for as long as this lives.
+pub struct DataDir {
+    path: PathBuf,
+    handle: File,
+    pub(crate) identity: Option<Identity>,
+}
+
+impl DataDir {
+    /// Creates or reopens a data directory. One that is in use, is of another format or holds other files
+    /// is refused untouched.
+    pub fn lock(path: &Path) -> Result<Self> {
+        let refuse = |reason: &dyn std::fmt::Display| Error::Directory {
+            dir: path.to_owned(),
+            reason: reason.to_string(),
+        };
+        let handle =
+            fs::create_dir_all(path).and_then(|()| File::open(path)).map_err(|error| refuse(&error))?;
+        handle.try_lock().map_err(|error| match error {
+            fs::TryLockError::WouldBlock => refuse(&"another process is using it"),
+            fs::TryLockError::Error(error) => refuse(&error),
+        })?;
+        let identity = match fs::read(path.join(IDENTITY_FILE)) {
+            Ok(json) => Some(parse_identity(&json).map_err(|reason| refuse(&reason))?),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            Err(error) => return Err(refuse(&error)),
+        };
+        let is_foreign = |entry: &fs::DirEntry| {
+            ![IDENTITY_DRAFT, "lost+found"].iter().any(|ours| entry.file_name() == *ours)
+        };
+        if identity.is_none()
+            && fs::read_dir(path).map_err(|error| refuse(&error))?.flatten().any(|entry| is_foreign(&entry))
+        {
+            return Err(refuse(&format!("it is not empty, and has no {IDENTITY_FILE}")));
+        }
+        Ok(Self { path: path.to_owned(), handle, identity })
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn set_identity(&mut self, identity: Identity) -> Result<()> {
+        let json = serde_json::to_vec_pretty(&Versioned { format: FORMAT, content: &identity })
+            .map_err(Error::storage)?;
+        let draft = self.path.join(IDENTITY_DRAFT);
+        File::create(&draft)
+            .and_then(|mut file| file.write_all(&json).and_then(|()| file.sync_all()))
+            .and_then(|()| fs::rename(&draft, self.path.join(IDENTITY_FILE)))
+            .and_then(|()| self.handle.sync_all())
+            .map_err(Error::storage)?;
+        self.identity = Some(identity);
+        Ok(())
+    }
+
+    /// Opens the stores inside.
+    pub fn open(&self) -> Result<Disks> {
+        let files = |name: &str| DiskFiles::open(self.path.join(name)).map(Arc::new).map_err(Error::storage);
+        let disks = Disks {
+            log: Arc::new(log::RaftLogs::open(&self.path.join("raft"))?),
+            meta: Arc::new(meta::Meta::open(&self.path.join("meta"))?),
+            columns: files("columns")?,
+            transactions: files("transactions")?,
+        };
+        self.handle.sync_all().map_err(Error::storage)?;
+        Ok(disks)
+    }
+}
+
+fn parse_identity(json: &[u8]) -> Result<Identity, String> {
+    let damaged = |error| format!("{IDENTITY_FILE} is damaged: {error}");
+    let versioned: Versioned<serde_json::Value> = serde_json::from_slice(json).map_err(damaged)?;
+    if versioned.format != FORMAT {
+        return Err(format!(
+            "it has format {}, and this version of Tideline reads format {FORMAT}",
+            versioned.format
+        ));
+    }
+    serde_json::from_value(versioned.content).map_err(damaged)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(path: &Path) -> String {
+        DataDir::lock(path).err().expect("the directory is refused").to_string()
+    }
+
+    #[test]
+    fn a_directory_keeps_its_identity_and_has_one_user() {
+        let dir = tempfile::tempdir().unwrap();
+        let identity = Identity { cluster_id: u64::MAX, store_id: 8, replica_set: "r1".into() };
+        let mut first = DataDir::lock(dir.path()).unwrap();
+        first.set_identity(identity.clone()).unwrap();
+        assert!(refusal(dir.path()).contains("another process"));
+        drop(first);
+        assert_eq!(DataDir::lock(dir.path()).unwrap().identity, Some(identity));
+    }
+
+    #[test]
+    fn other_files_and_newer_formats_are_refused_untouched() {
+        for (name, content, reason) in
+            [("notes.txt", "mine", "not empty"), (IDENTITY_FILE, r#"{"format":2}"#, "format 2")]
+        {
+            let dir = tempfile::tempdir().unwrap();
+            fs::write(dir.path().join(name), content).unwrap();
+            assert!(refusal(dir.path()).contains(reason));
+            assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Failures of a replica, of one read and of one message, each by what the caller can do next.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tideline_safets::{RegionId, Timestamp};
+
+/// Why a replica could not start, or has stopped.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// PD or TiKV could not be reached, or said no.
+    #[error(transparent)]
+    Cluster(#[from] tideline_cluster::Error),
+    /// The local disk failed, or holds something that is damaged.
+    #[error("local storage failed: {0}")]
+    Storage(Arc<dyn std::error::Error + Send + Sync>),
+    /// The data directory cannot be used as it is. Nothing in it was changed.
+    #[error("cannot use the data directory {}: {reason}", dir.display())]
+    Directory {
+        /// The directory.
+        dir: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The configuration or the cluster is one that the replica does not work with.
+    #[error("{0}")]
+    Unsupported(String),
+    /// One of the replica's own tasks failed.
+    #[error("{0} stopped unexpectedly; this is a bug")]
+    Crashed(&'static str),
+}
+
+/// The result of starting or running a replica.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    /// Wraps a failure of local storage.
+    pub fn storage(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Storage(error.into().into())
+    }
+}
+
+/// Why a read got no answer.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ReadError {
+    /// The table was defined otherwise at the read's timestamp. Plan again with the snapshot's catalog.
+    #[error("the table's definition changed while the query was planned")]
+    SchemaChanged,
+    /// The replica was not told to keep this table.
+    #[error("table {0} is not replicated; add it to --tables")]
+    NotReplicated(String),
+    /// The replica did not catch up in time. A later read may work.
+    #[error("cannot read at timestamp {read_ts} by the deadline: {reason}")]
+    Timeout {
+        /// The read's timestamp.
+        read_ts: Timestamp,
+        /// Which region held it up, and how.
+        reason: String,
+    },
+    /// The versions that the read needs are gone.
+    #[error("timestamp {read_ts} is too old: region {region} keeps no history below {oldest}")]
+    TooOld {
+        /// The read's timestamp.
+        read_ts: Timestamp,
+        /// The region.
+        region: RegionId,
+        /// Its lowest readable timestamp.
+        oldest: Timestamp,
+    },
+    /// The table holds something that the replica cannot decode.
+    #[error("the table has stopped serving: {0}")]
+    Stopped(String),
+    /// PD or TiKV could not be reached, or the replica is shutting down.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+impl From<tideline_cluster::Error> for ReadError {
+    fn from(error: tideline_cluster::Error) -> Self {
+        Self::Unavailable(error.to_string())
+    }
+}
+
+/// A message or snapshot that was not taken. Nothing of it was applied.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("region {region}: {cause}")]
+pub struct Rejected {
+    /// The region that it was for.
+    pub region: RegionId,
+    /// What was wrong with it.
+    pub cause: String,
+}
+
+impl Rejected {
+    pub(crate) fn new(region: RegionId, cause: impl ToString) -> Self {
+        Self { region, cause: cause.to_string() }
+    }
+}

@@ -1,0 +1,258 @@
+//! Reads that wait at the gate, and the lower end of the window that they read in.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tideline_cluster::{Fate, IssuedTs};
+use tideline_columnar::{HandleRange, TableId, View};
+use tideline_safets::gate::{self, Cover, Obstacle};
+use tideline_safets::{RegionId, Timestamp};
+
+use super::peer::Peer;
+use super::{Effect, Machine};
+use crate::ReadError;
+use crate::rows::KeyRange;
+
+/// Reads past this many are refused at once.
+const MAX_WAITING_READS: usize = 65_536;
+
+/// Pairs a read with its [`Effect::Answer`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ReadId(pub u64);
+
+/// A request for a view of some rows.
+#[derive(Clone, Debug)]
+pub struct Read {
+    /// The physical table.
+    pub table: TableId,
+    /// The rows. Only their regions are asked, and the view is good for no others.
+    pub handles: HandleRange,
+    /// The view is good for this timestamp alone.
+    pub read_ts: IssuedTs,
+    /// When to give up, on the machine's clock.
+    pub deadline: Duration,
+}
+
+/// How much of a physical table is here.
+#[derive(Clone, Debug)]
+pub struct TableProgress {
+    /// The regions that hold some of it.
+    pub regions: usize,
+    /// The lowest safe-ts among them, once they hold all of it.
+    pub safe_ts: Option<Timestamp>,
+    /// Why it is not served, or why its copy fails.
+    pub error: Option<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Reads {
+    waiting: BTreeMap<ReadId, Waiting>,
+    count: u64,
+    /// Some region's range has changed since the last review.
+    is_reshaped: bool,
+}
+
+struct Waiting {
+    read: Read,
+    /// The regions that held it up at its last check. It is checked again once none does.
+    behind: Vec<RegionId>,
+    has_gap: bool,
+}
+
+impl Reads {
+    pub(super) fn reshaped(&mut self) {
+        self.is_reshaped = true;
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Duration> {
+        self.waiting.values().map(|waiting| waiting.read.deadline).min()
+    }
+}
+
+impl Machine {
+    /// Starts a read. Exactly one [`Effect::Answer`] follows, by its deadline.
+    pub fn read(&mut self, read: Read) -> ReadId {
+        self.reads.count += 1;
+        let id = ReadId(self.reads.count);
+        if self.reads.waiting.len() < MAX_WAITING_READS {
+            self.try_read(id, read);
+        } else {
+            let refusal = ReadError::Unavailable(format!("{MAX_WAITING_READS} reads are waiting already"));
+            self.effects.push(Effect::Answer(id, Err(refusal)));
+        }
+        id
+    }
+
+    /// Takes the outcome of an [`Effect::Resolve`]: the transaction's fate, unless it could not be learnt.
+    pub fn resolved(&mut self, region: RegionId, start_ts: Timestamp, read_ts: IssuedTs, fate: Option<Fate>) {
+        if let Some(peer) = self.peers.get_mut(&region) {
+            peer.state.transactions.asked(start_ts, read_ts.get(), fate, self.now);
+            self.active.insert(region);
+        }
+    }
+
+    pub(super) fn review_reads(&mut self) {
+        let is_reshaped = std::mem::take(&mut self.reads.is_reshaped);
+        let (peers, now) = (&self.peers, self.now);
+        let is_due = |_: &ReadId, Waiting { read, behind, has_gap }: &mut Waiting| {
+            let still_blocks = |id: &RegionId| peers.get(id).is_some_and(|peer| peer.blocks(read));
+            while behind.pop_if(|id| !still_blocks(id)).is_some() {}
+            is_reshaped || read.deadline <= now || behind.is_empty() && !*has_gap
+        };
+        let due: Vec<_> = self.reads.waiting.extract_if(.., is_due).collect();
+        due.into_iter().for_each(|(id, waiting)| self.try_read(id, waiting.read));
+    }
+
+    fn try_read(&mut self, id: ReadId, read: Read) {
+        let answer = match self.pass_gate(&read) {
+            Ok(view) => Ok(view),
+            Err(Err(error)) => Err(error),
+            Err(Ok(obstacles)) if read.deadline <= self.now => {
+                let reason = obstacles.first().map(|first| self.explain(first, &read)).unwrap_or_default();
+                Err(ReadError::Timeout { read_ts: read.read_ts.get(), reason })
+            }
+            Err(Ok(obstacles)) => {
+                let (mut behind, mut has_gap) = (Vec::new(), false);
+                for obstacle in obstacles {
+                    match obstacle {
+                        Obstacle::Behind { region } => behind.push(region),
+                        Obstacle::Gap { .. } | Obstacle::Collected { .. } => has_gap = true,
+                    }
+                }
+                for region in &behind {
+                    self.peers
+                        .entry(*region)
+                        .and_modify(|peer| peer.rounds.want(read.read_ts, read.deadline));
+                    self.attend(*region);
+                }
+                self.reads.waiting.insert(id, Waiting { read, behind, has_gap });
+                return;
+            }
+        };
+        self.effects.push(Effect::Answer(id, answer));
+    }
+
+    /// The only way to a view. Without one: the obstacles to wait out, or an error that is final.
+    fn pass_gate(&self, read: &Read) -> Result<View, Result<Vec<Obstacle>, ReadError>> {
+        let (range, read_ts) = (KeyRange::of_rows(read.table, &read.handles), read.read_ts.get());
+        let mut obstacles = Vec::new();
+        for peer in self.overlapping(&range) {
+            if let Some(fault) = peer.state.fault_for(read.table).filter(|fault| !fault.is_curable) {
+                return Err(Err(ReadError::Stopped(fault.cause.clone())));
+            }
+            obstacles.extend(peer.lacks_rows(read).then(|| Obstacle::Behind { region: peer.state.id() }));
+        }
+        obstacles.extend(self.check_window(&range, read_ts));
+        for obstacle in &obstacles {
+            if let Obstacle::Collected { region, oldest } = *obstacle {
+                return Err(Err(ReadError::TooOld { read_ts, region, oldest }));
+            }
+        }
+        if obstacles.is_empty() { Ok(self.columns.view(read.table)) } else { Err(Ok(obstacles)) }
+    }
+
+    fn check_window(&self, range: &KeyRange, read_ts: Timestamp) -> Vec<Obstacle> {
+        let covers = self.overlapping(range).map(|Peer { state, .. }| Cover {
+            region: state.id(),
+            start: &state.region.start_key,
+            end: &state.region.end_key,
+            progress: &state.progress,
+        });
+        gate::check(&range.start, &range.end, read_ts, covers).err().unwrap_or_default()
+    }
+
+    fn explain(&self, obstacle: &Obstacle, read: &Read) -> String {
+        match obstacle {
+            Obstacle::Gap { start } => self.explain_gap(start),
+            Obstacle::Behind { region } | Obstacle::Collected { region, .. } => {
+                self.peers.get(region).map(|peer| peer.explain(read)).unwrap_or_default()
+            }
+        }
+    }
+
+    fn explain_gap(&self, start: &[u8]) -> String {
+        match self.awaited(start) {
+            Some(Peer { state, refused_snapshot: Some((_, cause)), .. }) => {
+                format!("region {} is not copied yet, as its last snapshot failed: {cause}", state.id())
+            }
+            Some(peer) => format!("region {} is still being copied", peer.state.id()),
+            None => "PD has not placed all regions of the table on this replica yet".into(),
+        }
+    }
+
+    /// The peer that waits for its first snapshot of `key`.
+    fn awaited(&self, key: &[u8]) -> Option<&Peer> {
+        self.peers.values().find(|peer| !peer.state.is_initialised() && peer.state.range().contains(key))
+    }
+
+    /// How much of a table is here.
+    pub fn progress(&self, table: TableId) -> TableProgress {
+        let range = KeyRange::of_rows(table, &HandleRange::all());
+        let states = || self.overlapping(&range).map(|peer| &peer.state);
+        let gap = self.check_window(&range, Timestamp::MAX).into_iter().find_map(|obstacle| match obstacle {
+            Obstacle::Gap { start } => Some(start),
+            Obstacle::Behind { .. } | Obstacle::Collected { .. } => None,
+        });
+        let failing = gap
+            .as_ref()
+            .filter(|start| self.awaited(start).is_some_and(|peer| peer.refused_snapshot.is_some()));
+        let fault = states().find_map(|state| state.fault_for(table)).map(|fault| fault.cause.clone());
+        TableProgress {
+            regions: states().count(),
+            safe_ts: states().map(|state| state.progress.safe_ts()).min().filter(|_| gap.is_none()),
+            error: fault.or_else(|| failing.map(|start| self.explain_gap(start))),
+        }
+    }
+
+    /// Gives up history below `horizon`. Returns how far compaction may collect each table: the next
+    /// checkpoint records the narrower windows together with anything compacted under them.
+    pub fn collect(&mut self, horizon: Timestamp) -> BTreeMap<TableId, Timestamp> {
+        self.horizon = self.horizon.max(horizon);
+        let mut collectable = BTreeMap::new();
+        for (id, Peer { state, .. }) in &mut self.peers {
+            if state.progress.collect(horizon) {
+                self.unsaved.changed(*id);
+            }
+            // A version that is still to come must find any deletion that hides it.
+            let settled = state.transactions.oldest_raw_row().map_or(Timestamp::MAX, Timestamp::previous);
+            let limit = self.horizon.min(state.progress.oldest()).min(state.progress.safe_ts()).min(settled);
+            for table in &state.tables {
+                collectable.entry(TableId(*table)).and_modify(|ts| *ts = limit.min(*ts)).or_insert(limit);
+            }
+        }
+        collectable
+    }
+}
+
+impl Peer {
+    /// Whether the region's window would mislead: some rows in it are missing, or about to be rewritten.
+    fn lacks_rows(&self, read: &Read) -> bool {
+        self.state.fault_for(read.table).is_some()
+            || self.state.region.is_in_flashback
+            || self.state.transactions.oldest_raw_row().is_some_and(|ts| ts <= read.read_ts.get())
+    }
+
+    fn blocks(&self, read: &Read) -> bool {
+        self.state.progress.safe_ts() < read.read_ts.get() || self.lacks_rows(read)
+    }
+
+    fn explain(&self, read: &Read) -> String {
+        let (state, read_ts) = (&self.state, read.read_ts.get());
+        if let Some(fault) = state.fault_for(read.table) {
+            return format!("waiting for a new snapshot after {}", fault.cause);
+        }
+        let blocker = state.transactions.bounds().blockers(read_ts).next();
+        let why = match (blocker, self.rounds.awaited_index(), self.leader()) {
+            _ if state.region.is_in_flashback => "is in a flashback".into(),
+            _ if state.is_merging => "is being merged".into(),
+            _ if self.lacks_rows(read) => "holds rows whose schema could not be read yet".into(),
+            (Some(start_ts), ..) if state.progress.confirmed_ts() >= read_ts => {
+                format!("is locked by the open transaction with start_ts {start_ts}")
+            }
+            (_, Some(index), _) => format!("has applied entry {} and needs entry {index}", state.applied),
+            (.., Some(leader)) => format!("has no answer from its leader, on store {}", leader.store_id),
+            (.., None) => "knows no leader".into(),
+        };
+        format!("region {} {why}; its safe-ts is {}", state.id(), state.progress.safe_ts())
+    }
+}

@@ -1,0 +1,151 @@
+//! A running replica: the thin shell of threads, sockets and timers around the [`Machine`].
+
+mod driver;
+mod membership;
+mod service;
+mod snapshot;
+mod status;
+mod tasks;
+mod transport;
+mod upkeep;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use driver::{Driver, Mailbox};
+use membership::Member;
+pub use snapshot::Snapshot;
+pub use status::TableStatus;
+use tasks::Tasks;
+use tideline_cluster::rules::ReplicaSet;
+use tideline_cluster::{Kv, Pd};
+use tideline_columnar::Store;
+use tideline_safets::Pins;
+use tokio::net::TcpListener;
+
+use crate::disk::DataDir;
+use crate::machine::{Machine, Settings};
+use crate::rows::Layouts;
+use crate::schema::Schemas;
+use crate::{Catalog, Error, Result, TableFilter};
+
+/// A larger delta makes fewer files, but a longer replay.
+const MAX_DELTA_BYTES: usize = 128 << 20;
+
+/// What a replica is to do.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Any of PD's members, each as `host:port`.
+    pub pd: Vec<String>,
+    /// The data directory.
+    pub dir: PathBuf,
+    /// The tables to keep.
+    pub tables: TableFilter,
+    /// The set that it belongs to.
+    pub replica_set: ReplicaSet,
+    /// The `host:port` at which the cluster reaches the listener.
+    pub advertise_addr: String,
+    /// The bytes for cached columns and deltas together.
+    pub memory_bytes: usize,
+    /// How many snapshots are decoded at once.
+    pub threads: usize,
+}
+
+/// A handle to a running replica. It runs until [`Replica::stop`], or until it fails.
+#[derive(Clone)]
+pub struct Replica {
+    kv: Kv,
+    schemas: Arc<Schemas>,
+    /// There is none if it keeps no tables.
+    shared: Option<Arc<Shared>>,
+    pins: Pins,
+    tasks: Tasks,
+}
+
+/// What the tasks of a store have in common.
+struct Shared {
+    dir: DataDir,
+    kv: Kv,
+    schemas: Arc<Schemas>,
+    layouts: Arc<Layouts>,
+    columns: Arc<Store>,
+    mailbox: Mailbox,
+    snapshots: service::Snapshots,
+}
+
+impl Replica {
+    /// Opens the data directory, joins the cluster and asks PD for the chosen tables. The cluster's calls
+    /// are taken on `listener`. If no TiKV has joined PD yet, this waits for one.
+    pub async fn start(config: Config, listener: TcpListener) -> Result<Self> {
+        let mut dir = DataDir::lock(&config.dir)?;
+        let pd = Pd::connect(&config.pd).await?;
+        let member = Member::new(pd.clone(), &mut dir, &config.replica_set, config.advertise_addr).await?;
+        let (kv, layouts) = (Kv::new(pd), Arc::<Layouts>::default());
+        let schemas = Arc::new(Schemas::new(kv.clone(), config.tables, layouts.clone()));
+        let placed = schemas.refresh().await?.replicated_ids();
+
+        let delta_bytes = (config.memory_bytes / 8).min(MAX_DELTA_BYTES);
+        let columnar = tideline_columnar::Config {
+            cache_bytes: config.memory_bytes - 2 * delta_bytes,
+            ..Default::default()
+        };
+        let settings = Settings { store_id: member.store_id(), nonce: rand::random(), delta_bytes, columnar };
+        let known = layouts.clone();
+        let opened = tokio::task::spawn_blocking(move || {
+            Ok::<_, Error>((Machine::open(settings, dir.open()?, known)?, dir))
+        });
+        let (machine, dir) = opened.await.map_err(|_| Error::Crashed("recovery"))??;
+
+        // PD refuses a rule that no registered store matches.
+        member.register().await?;
+        kv.pd().place_tables(&config.replica_set, &placed).await?;
+        tracing::info!("joined cluster {} as store {}", kv.pd().cluster_id(), member.store_id());
+
+        let (tasks, columns) = (Tasks::new(), machine.columns().clone());
+        let mailbox = Driver::spawn(machine, member.store_id(), kv.clone(), schemas.clone(), &tasks);
+        let (snapshots, pins) = (service::Snapshots::new(config.threads), Pins::default());
+        let shared = Arc::new(Shared {
+            dir,
+            kv: kv.clone(),
+            schemas: schemas.clone(),
+            layouts,
+            columns,
+            mailbox,
+            snapshots,
+        });
+        tasks.spawn("the cluster service", service::serve(listener, shared.clone()));
+        tasks.spawn("the heartbeat", member.keep_reporting(shared.clone()));
+        tasks.spawn("rule placement", membership::keep_placing(shared.clone(), config.replica_set, placed));
+        tasks.spawn("the schema watch", upkeep::keep_watching_schema(shared.clone()));
+        tasks.spawn("compaction", upkeep::keep_compacting(shared.clone(), pins.clone()));
+        Ok(Self { kv, schemas, shared: Some(shared), pins, tasks })
+    }
+
+    /// A handle that joins nothing and keeps no table. Its snapshots can only read the row store.
+    pub async fn without_tables(pd: &[String]) -> Result<Self> {
+        let kv = Kv::new(Pd::connect(pd).await?);
+        let schemas = Arc::new(Schemas::new(kv.clone(), TableFilter::default(), Arc::default()));
+        Ok(Self { kv, schemas, shared: None, pins: Pins::default(), tasks: Tasks::new() })
+    }
+
+    /// The latest schema that the replica has seen. It is good for planning; [`Snapshot::view`] checks it.
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.schemas.latest()
+    }
+
+    /// Starts a read that sees every commit acknowledged before this call, or fails by `deadline`.
+    pub fn snapshot(&self, deadline: Instant) -> Snapshot {
+        Snapshot::fresh(self.clone(), deadline)
+    }
+
+    /// Stops the replica. Nothing needs saving: the next start replays the log.
+    pub fn stop(&self) {
+        self.tasks.stop();
+    }
+
+    /// Waits until the replica has stopped, and says why if nobody asked it to.
+    pub async fn stopped(&self) -> Result<()> {
+        self.tasks.stopped().await
+    }
+}

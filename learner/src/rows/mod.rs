@@ -1,0 +1,9 @@
+//! From TiKV's keys and rows to the columnar store's tables and versions.
+
+mod convert;
+mod layouts;
+mod ranges;
+
+pub(crate) use convert::{Converter, Undecoded};
+pub use layouts::Layouts;
+pub(crate) use ranges::KeyRange;

@@ -1,0 +1,6 @@
+//! Drives the real region logic, on real disks, with a test in the place of the network.
+
+mod harness;
+mod leader;
+mod recordings;
+mod scripts;
