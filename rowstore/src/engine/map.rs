@@ -54,7 +54,11 @@ impl Page {
         }
         self.bytes.extend_from_slice(key);
         self.bytes.extend_from_slice(value);
-        self.bytes[start..].rotate_right(added);
+        if start < old_len {
+            self.bytes.copy_within(start..old_len, start + added);
+            self.bytes[start..][..key.len()].copy_from_slice(key);
+            self.bytes[start + key.len()..][..value.len()].copy_from_slice(value);
+        }
         for slot in &mut self.slots[index..] {
             *slot = Slot { key_end: slot.key_end + added as u32, end: slot.end + added as u32 };
         }

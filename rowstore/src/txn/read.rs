@@ -63,11 +63,15 @@ impl Reader {
             let write = (commit_ts <= self.read_ts).then(|| engine::stored_write(record));
             write.filter(engine::changes_value).map(|write| (key, commit_ts, write))
         });
-        let newest = candidates.coalesce(|a, b| match a.0 == b.0 {
-            true => Ok(if a.1 > b.1 { a } else { b }),
-            false => Err((a, b)),
-        });
-        newest.map(|(key, _, write)| (key, write))
+        candidates.peekable().batching(|candidates| {
+            let (key, mut newest_ts, mut newest) = candidates.next()?;
+            while let Some((_, commit_ts, write)) = candidates.next_if(|next| next.0 == key) {
+                if commit_ts > newest_ts {
+                    (newest_ts, newest) = (commit_ts, write);
+                }
+            }
+            Some((key, newest))
+        })
     }
 
     fn point<'a>(&'a self, key: &'a [u8]) -> Found<'a> {
