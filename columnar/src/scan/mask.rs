@@ -1,0 +1,164 @@
+//! A bit for each row of a pack, and the vectorised loops that clear them.
+//!
+//! Bits past the last row are always zero. Every loop skips words with no row selected, so each
+//! predicate makes the next one cheaper.
+
+use std::ops::Range;
+
+use arrow::buffer::{BooleanBuffer, Buffer};
+use multiversion::multiversion;
+
+const WORD: usize = 64;
+
+/// The rows still selected.
+#[derive(Clone, Debug)]
+pub(crate) struct Mask {
+    words: Vec<u64>,
+    rows: usize,
+}
+
+impl Mask {
+    pub fn none(rows: usize) -> Mask {
+        Mask { words: vec![0; rows.div_ceil(WORD)], rows }
+    }
+
+    pub fn all(rows: usize) -> Mask {
+        let mut words = vec![u64::MAX; rows.div_ceil(WORD)];
+        if let Some(last) = words.last_mut() {
+            *last >>= rows.next_multiple_of(WORD) - rows;
+        }
+        Mask { words, rows }
+    }
+
+    pub fn set(&mut self, row: usize) {
+        self.words[row / WORD] |= 1 << (row % WORD);
+    }
+
+    pub fn clear(&mut self, row: usize) {
+        self.words[row / WORD] &= !(1 << (row % WORD));
+    }
+
+    pub fn clear_all(&mut self) {
+        self.words.fill(0);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.words.iter().all(|word| *word == 0)
+    }
+
+    pub fn count(&self) -> usize {
+        count(&self.words)
+    }
+
+    pub fn and(&mut self, other: &Mask) {
+        self.words.iter_mut().zip(&other.words).for_each(|(word, other)| *word &= other);
+    }
+
+    pub fn and_not(&mut self, other: &Mask) {
+        self.words.iter_mut().zip(&other.words).for_each(|(word, other)| *word &= !other);
+    }
+
+    /// Keeps the rows whose bit in `bits` equals `wanted`.
+    pub fn retain_bits(&mut self, bits: &BooleanBuffer, wanted: bool) {
+        let flip = if wanted { 0 } else { u64::MAX };
+        self.words
+            .iter_mut()
+            .zip(bits.bit_chunks().iter_padded())
+            .for_each(|(word, bits)| *word &= bits ^ flip);
+    }
+
+    pub fn retain_range(&mut self, rows: Range<usize>) {
+        for (index, word) in self.words.iter_mut().enumerate() {
+            let from = |row: usize| u64::MAX.unbounded_shl(row.saturating_sub(index * WORD) as u32);
+            *word &= from(rows.start) & !from(rows.end);
+        }
+    }
+
+    /// Asks about each selected row in turn, for tests that cannot be vectorised.
+    pub fn retain_rows(&mut self, mut passes: impl FnMut(usize) -> bool) {
+        for (index, word) in self.words.iter_mut().enumerate() {
+            let mut left = *word;
+            while left != 0 {
+                let bit = left.trailing_zeros();
+                *word &= !(u64::from(!passes(index * WORD + bit as usize)) << bit);
+                left &= left - 1;
+            }
+        }
+    }
+
+    /// Keeps the rows whose value passes. The test must not branch.
+    pub fn retain<T: Copy>(&mut self, values: &[T], passes: impl Fn(T) -> bool) {
+        retain_pairs(&mut self.words, values, values, |value, _| passes(value));
+    }
+
+    /// As [`Mask::retain`], for a test of two columns.
+    pub fn retain_pairs<T: Copy>(&mut self, left: &[T], right: &[T], passes: impl Fn(T, T) -> bool) {
+        retain_pairs(&mut self.words, left, right, passes);
+    }
+
+    pub fn indices(&self) -> Vec<u32> {
+        indices(&self.words)
+    }
+
+    pub fn into_buffer(self) -> BooleanBuffer {
+        BooleanBuffer::new(Buffer::from_vec(self.words), 0, self.rows)
+    }
+}
+
+#[multiversion(targets("x86_64+avx2+popcnt"))]
+fn count(words: &[u64]) -> usize {
+    words.iter().map(|word| word.count_ones() as usize).sum()
+}
+
+/// Writes positions a few at a time, past the last one if need be, so that the number of bits in
+/// a word seldom decides a branch.
+#[multiversion(targets("x86_64+avx2+popcnt+bmi1"))]
+pub(super) fn indices(words: &[u64]) -> Vec<u32> {
+    const BURST: usize = 4;
+    let mut indices = vec![0; count(words) + BURST];
+    let mut filled = 0;
+    for (index, mut word) in words.iter().copied().enumerate() {
+        let end = filled + word.count_ones() as usize;
+        loop {
+            for slot in &mut indices[filled..filled + BURST] {
+                *slot = (index * WORD) as u32 + word.trailing_zeros();
+                word &= word.wrapping_sub(1);
+            }
+            filled += BURST;
+            if filled >= end {
+                break;
+            }
+        }
+        filled = end;
+    }
+    indices.truncate(filled);
+    indices
+}
+
+#[multiversion(targets("x86_64+avx2+popcnt+bmi1"))]
+fn retain_pairs<T: Copy>(words: &mut [u64], left: &[T], right: &[T], passes: impl Fn(T, T) -> bool) {
+    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<WORD>(), right.as_chunks::<WORD>());
+    for ((word, left), right) in words.iter_mut().zip(left).zip(right) {
+        if *word != 0 {
+            let mut passed = [0; WORD];
+            for row in 0..WORD {
+                passed[row] = u8::from(passes(left[row], right[row])).wrapping_neg();
+            }
+            *word &= top_bits(&passed);
+        }
+    }
+    for (bit, (a, b)) in left_rest.iter().zip(right_rest).enumerate() {
+        words[left.len()] &= !(u64::from(!passes(*a, *b)) << bit);
+    }
+}
+
+/// Gathers the top bit of each byte.
+#[inline(always)]
+fn top_bits(bytes: &[u8; WORD]) -> u64 {
+    let mut bits = 0;
+    for (index, eight) in bytes.as_chunks::<8>().0.iter().enumerate() {
+        let tops = u64::from_le_bytes(*eight) & 0x8080_8080_8080_8080;
+        bits |= (tops.wrapping_mul(0x0002_0408_1020_4081) >> 56) << (index * 8);
+    }
+    bits
+}

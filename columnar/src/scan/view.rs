@@ -1,0 +1,58 @@
+//! A table as it was at one moment.
+
+use std::borrow::Cow;
+
+use super::read::Reader;
+use super::{ColumnRead, Scan, ScanSpec};
+use crate::stats::ColumnStats;
+use crate::table::Moment;
+use crate::{Result, Value};
+
+/// Everything applied to a table before [`Store::view`](crate::Store::view) was called, and nothing
+/// after. It keeps the files that it needs, and is cheap to clone.
+#[derive(Clone)]
+pub struct View {
+    /// `None` for a table that the store has never heard of.
+    pub(crate) moment: Option<Moment>,
+}
+
+/// What a planner wants to know about a table.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Statistics {
+    /// An estimate of the live rows. Never answer a query with it.
+    pub rows: u64,
+    /// One for each column asked about.
+    pub columns: Vec<ColumnStatistics>,
+}
+
+/// Facts about all versions of a column, visible or not, with absent values filled in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ColumnStatistics {
+    /// No value lies outside these, though neither need occur. `None` if there are only NULLs.
+    pub bounds: Option<(Value, Value)>,
+    /// No scan sees more NULLs than this.
+    pub nulls: u64,
+}
+
+impl View {
+    /// Starts a scan. It only checks `spec`: the work is done by those who call [`Scan::pull`].
+    pub fn scan(&self, spec: ScanSpec) -> Result<Scan> {
+        Scan::new(self.moment.clone(), spec)
+    }
+
+    /// Adds up summaries that are kept for each file, reading only footers, and those only once.
+    pub fn statistics(&self, columns: &[ColumnRead]) -> Result<Statistics> {
+        let segments = self.moment.as_ref().map(Moment::segments).transpose()?.unwrap_or_default();
+        let describe = |read: &ColumnRead| {
+            let reader = Reader::new(read.clone())?;
+            let mut total = ColumnStats::default();
+            for run in segments.iter().flat_map(|segment| segment.runs()) {
+                total.add(&run.index()?.total(read.id));
+            }
+            let total = reader.shown_stats(Cow::Owned(total)).into_owned();
+            Ok(ColumnStatistics { bounds: total.bounds, nulls: total.nulls })
+        };
+        let columns = columns.iter().map(describe).collect::<Result<_>>()?;
+        Ok(Statistics { rows: segments.iter().map(|segment| segment.live_rows()).sum(), columns })
+    }
+}
