@@ -30,6 +30,8 @@ use crate::{Result, unavailable};
 pub const BATCH_KEYS: usize = 1024;
 /// TiDB's `txn-entry-size-limit`, which keeps a row inside one Raft entry.
 const MAX_ENTRY_BYTES: usize = 6 << 20;
+/// Half of what TiKV takes, and more than any key that TiDB allows.
+const MAX_KEY_BYTES: usize = 4 << 10;
 const MAX_TXN_BYTES: usize = 1 << 30;
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const PREFETCHED_PAGES: usize = 4;
@@ -222,6 +224,7 @@ impl Txn {
         let mut total = self.written_bytes;
         for (key, value) in &changes {
             let bytes = key.len() + value.as_ref().map_or(0, Bytes::len);
+            check_size("a primary key", key.len(), MAX_KEY_BYTES)?;
             check_size("a row", bytes, MAX_ENTRY_BYTES)?;
             total += bytes;
         }
@@ -300,7 +303,7 @@ fn check_size(what: &str, bytes: usize, limit: usize) -> Result<()> {
     if bytes <= limit {
         return Ok(());
     }
-    Err(Error::new(ErrorKind::Exhausted, format!("{what} cannot exceed {} MiB", limit >> 20)))
+    Err(Error::new(ErrorKind::Exhausted, format!("{what} cannot exceed {}", indicatif::HumanBytes(limit as u64))))
 }
 
 fn owned(keys: &[Bytes]) -> Vec<Vec<u8>> {
