@@ -21,7 +21,7 @@ use crate::plan::{Planned, Planner, Query};
 use crate::session::{Scope, SessionView};
 use crate::sql::{Change, Show};
 use crate::table::Reader;
-use crate::{Error, ErrorKind, Session, listing};
+use crate::{Error, ErrorKind, ReadEngine, Session, listing};
 
 /// How long a read waits for the replica to catch up, unless `max_execution_time` is set.
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
@@ -38,6 +38,8 @@ const READ_TS_KEY: &str = "read_ts";
 pub struct Options {
     /// The database that a new session starts in.
     pub default_database: String,
+    /// Where a new session reads its rows.
+    pub read_engine: ReadEngine,
     /// The bytes that the sorts, joins and aggregates of all queries may hold together.
     pub memory_limit: usize,
     /// The threads that run queries.
@@ -47,7 +49,12 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
-        Self { default_database: "test".into(), memory_limit: 2 << 30, threads }
+        Self {
+            default_database: "test".into(),
+            read_engine: ReadEngine::Replica,
+            memory_limit: 2 << 30,
+            threads,
+        }
     }
 }
 
@@ -71,7 +78,7 @@ pub struct Engine(Arc<Shared>);
 struct Shared {
     replica: Replica,
     planner: Planner,
-    default_database: String,
+    options: Options,
     handle: Handle,
     runtime: Option<Runtime>,
 }
@@ -97,12 +104,12 @@ impl Engine {
             .enable_all()
             .build()
             .map_err(|error| Error::internal(format!("cannot start the query threads: {error}")))?;
-        let (handle, default_database) = (runtime.handle().clone(), options.default_database);
-        Ok(Self(Arc::new(Shared { replica, planner, default_database, handle, runtime: Some(runtime) })))
+        let handle = runtime.handle().clone();
+        Ok(Self(Arc::new(Shared { replica, planner, options, handle, runtime: Some(runtime) })))
     }
 
-    pub(crate) fn default_database(&self) -> &str {
-        &self.0.default_database
+    pub(crate) fn options(&self) -> &Options {
+        &self.0.options
     }
 
     /// Starts `work` on the engine's threads. A panic becomes an error, and dropping the future cancels it.

@@ -20,7 +20,7 @@ use tonic::{Request, Response, Status};
 
 use super::Token;
 use crate::sql::Statement;
-use crate::{Error, ErrorKind, Session};
+use crate::{Error, ErrorKind, Options, Session};
 
 /// The most sessions. At the limit the one longest without a connection ends, or else new ones are refused.
 const MAX_SESSIONS: usize = 4096;
@@ -89,13 +89,13 @@ impl Entry {
 
 /// All sessions.
 pub(super) struct Clients {
-    default_database: String,
+    options: Options,
     entries: Mutex<HashMap<Token, Entry>>,
 }
 
 impl Clients {
-    pub(super) fn new(default_database: String) -> Self {
-        Self { default_database, entries: Mutex::default() }
+    pub(super) fn new(options: Options) -> Self {
+        Self { options, entries: Mutex::default() }
     }
 
     /// The session that the request's cookie names, or else its connection's.
@@ -137,7 +137,9 @@ impl Clients {
             };
             entries.remove(&oldest);
         }
-        let session = Session::new(self.default_database.clone()).into();
+        let mut session = Session::new(&self.options.default_database);
+        session.read_engine = self.options.read_engine;
+        let session = session.into();
         let client = Arc::new(Client { token: Token::random(), session, prepared: Mutex::default() });
         entries.insert(client.token, Entry { client: client.clone(), named_at: None });
         Ok(client)
@@ -225,7 +227,7 @@ mod tests {
 
     #[test]
     fn a_session_lasts_as_long_as_its_connection() {
-        let (clients, slot) = (Clients::new("test".into()), Slot::default());
+        let (clients, slot) = (Clients::new(Options::default()), Slot::default());
         let token = clients.of(&request(&slot, None)).unwrap().token;
         clients.sweep(Instant::now() + 2 * SESSION_IDLE);
         assert_eq!(clients.of(&request(&slot, None)).unwrap().token, token);
@@ -237,7 +239,7 @@ mod tests {
 
     #[test]
     fn a_cookie_outlives_the_connection_and_then_fails_loudly() {
-        let (clients, slot) = (Clients::new("test".into()), Slot::default());
+        let (clients, slot) = (Clients::new(Options::default()), Slot::default());
         let token = clients.of(&request(&slot, None)).unwrap().token;
         clients.of(&request(&slot, Some(token))).unwrap();
         drop(slot);
@@ -250,7 +252,7 @@ mod tests {
 
     #[test]
     fn sessions_are_bounded() {
-        let clients = Clients::new("test".into());
+        let clients = Clients::new(Options::default());
         let mut held: Vec<_> = (0..MAX_SESSIONS).map(|_| clients.open().unwrap()).collect();
         assert_eq!(clients.open().err().unwrap().kind, ErrorKind::Exhausted);
         held.pop();

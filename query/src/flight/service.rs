@@ -46,7 +46,7 @@ pub(super) struct Service {
 
 impl Service {
     pub(super) fn new(engine: Engine, writer: Option<Arc<dyn Writer>>) -> Self {
-        let clients = Clients::new(engine.default_database().to_owned());
+        let clients = Clients::new(engine.options().clone());
         Self { engine, writer, clients, tickets: Tickets::default() }
     }
 

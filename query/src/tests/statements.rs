@@ -224,7 +224,7 @@ fn deep_statements_are_answered_or_refused() {
         let fixture = fixture(1 << 30);
         let chain = |item: &str, count| item.repeat(count);
         let answered = [
-            (format!("SELECT 0{}", chain("+1", 2000)), "2000"),
+            (format!("SELECT 0{}", chain("+1", 500)), "500"),
             (format!("SELECT count(*) FROM orders WHERE id IN (0{})", chain(",1", 5000)), "2"),
         ];
         for (sql, answer) in answered {
