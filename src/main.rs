@@ -1,3 +1,63 @@
-//! The `tideline` binary.
+//! The `tideline` binary: the command line, and the wiring of the crates behind each command.
 
-fn main() {}
+mod endpoints;
+mod http;
+mod playground;
+mod resources;
+mod serve;
+mod sql;
+
+use std::io::IsTerminal;
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// What is logged unless `RUST_LOG` says otherwise.
+const DEFAULT_LOG: &str = "warn,tideline=info,tikv_client=off";
+
+/// A columnar analytical replica for TiKV and TiDB.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Run a throwaway row store with a replica and sample data.
+    Playground(playground::Args),
+    /// Attach a replica to a cluster, and answer SQL over Arrow Flight SQL.
+    Serve(serve::Args),
+    /// Run SQL on a server: one query, a script on standard input, or a shell.
+    Sql(sql::Args),
+}
+
+#[tokio::main]
+async fn main() {
+    let command = Command::parse();
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| DEFAULT_LOG.into()))
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .init();
+    let outcome = match command {
+        Command::Playground(args) => until_signalled(playground::run(args)).await,
+        Command::Serve(args) => until_signalled(serve::run(args)).await,
+        Command::Sql(args) => sql::run(args).await,
+    };
+    if let Err(error) = &outcome {
+        eprintln!("error: {error:#}");
+    }
+    // Threads in the middle of a checkpoint or a scan are not waited for: a restart replays the log.
+    std::process::exit(outcome.is_err().into())
+}
+
+/// Runs a server until it fails, or until Ctrl-C or SIGTERM.
+async fn until_signalled(server: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tokio::select! {
+        outcome = server => outcome,
+        _ = interrupt.recv() => Ok(()),
+        _ = terminate.recv() => Ok(()),
+    }
+}

@@ -1,0 +1,120 @@
+//! `tideline playground`: a throwaway row store, a SQL writer and a replica in one process.
+//!
+//! They meet only over loopback, through the same protocol as a real cluster's.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use tideline_learner::{Config, Replica};
+use tideline_playground::{DEFAULT_DATABASE, Playground};
+use tideline_query::{Options, ReadEngine};
+use tideline_rowstore::RowStore;
+use tokio_util::sync::CancellationToken;
+
+use crate::endpoints::{self, Addresses, Listeners};
+use crate::http::{self, Readiness};
+use crate::resources::Resources;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Start with no tables and no write load
+    #[arg(long, conflicts_with = "tpch")]
+    empty: bool,
+    /// Load TPC-H at this scale factor, with no write load. 1 takes about 4 GiB of memory
+    #[arg(long, value_name = "SF", value_parser = parse_scale_factor)]
+    tpch: Option<f64>,
+    /// Embedded TiKV stores. With 0, a real tikv-server can join
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(0..=9))]
+    stores: u8,
+    /// Embedded replicas. With 0, a separate `tideline serve` can attach
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(0..=1))]
+    replicas: u8,
+    /// Where the embedded PD listens
+    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:2379")]
+    pd_addr: std::net::SocketAddr,
+    /// The size at which the embedded stores split regions [default: TiKV's 96MiB]
+    #[arg(long, value_name = "SIZE")]
+    region_size: Option<ByteSize>,
+    #[command(flatten)]
+    addresses: Addresses,
+    #[command(flatten)]
+    resources: Resources,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    ensure!(
+        args.region_size.is_none_or(|size| size >= ByteSize::kib(1)),
+        "--region-size must be at least 1KiB"
+    );
+    let listeners = args.addresses.listen().await?;
+    let defaults = tideline_rowstore::Options::default();
+    let region_split_bytes = args.region_size.map_or(defaults.region_split_bytes, |size| size.0);
+    let options = tideline_rowstore::Options {
+        pd_addr: args.pd_addr,
+        stores: args.stores.into(),
+        region_split_bytes,
+        ..defaults
+    };
+    let store = Arc::new(RowStore::start(options).await.context("cannot start the row store (--pd-addr)")?);
+    println!("This is a throwaway playground. Its data is gone when it stops.");
+    println!("PD:         {}", store.pd_addr());
+    listeners.print()?;
+    let Listeners { flight, http } = listeners;
+    let hint = format!("tideline sql --flight-addr {}", flight.local_addr()?);
+    if args.stores == 0 {
+        println!("Waiting for `tikv-server --pd {}` to join.", store.pd_addr());
+    }
+
+    let (dir, readiness) = (tempfile::Builder::new().prefix("tideline-").tempdir()?, Readiness::default());
+    let play = async {
+        let playground = Arc::new(Playground::start(store.clone()).await?);
+        let replica = start_replica(&args, &store, dir.path()).await?;
+        let options = Options {
+            default_database: DEFAULT_DATABASE.into(),
+            read_engine: if args.replicas == 0 { ReadEngine::Rowstore } else { ReadEngine::Replica },
+            memory_limit: args.resources.query_bytes(),
+            threads: args.resources.threads(),
+        };
+        let has_sample = !args.empty && args.tpch.is_none();
+        let load = async {
+            if let Some(scale_factor) = args.tpch {
+                playground.load_tpch(scale_factor).await?;
+            } else if has_sample {
+                playground.load_sample().await?;
+            }
+            replica.readable().await;
+            readiness.set();
+            println!("Ready. Try `{hint} \"SELECT * FROM tideline.tables\"`");
+            if has_sample {
+                playground.run_sample(CancellationToken::new()).await;
+            }
+            Ok(())
+        };
+        tokio::try_join!(endpoints::answer(flight, replica.clone(), options, Some(playground.clone())), load)
+    };
+    tokio::try_join!(http::serve(http, readiness.clone()), play).map(drop)
+}
+
+async fn start_replica(args: &Args, store: &RowStore, dir: &std::path::Path) -> Result<Replica> {
+    let pd = vec![store.pd_addr().to_string()];
+    if args.replicas == 0 {
+        return Ok(Replica::without_tables(&pd).await?);
+    }
+    let listener = endpoints::listen("the replica", "127.0.0.1:0").await?;
+    let config = Config {
+        pd,
+        dir: dir.to_owned(),
+        tables: "*.*".parse().map_err(anyhow::Error::msg)?,
+        replica_set: "playground".parse()?,
+        advertise_addr: listener.local_addr()?.to_string(),
+        memory_bytes: args.resources.storage_bytes(),
+        threads: args.resources.threads(),
+    };
+    Ok(Replica::start(config, listener).await?)
+}
+
+fn parse_scale_factor(text: &str) -> Result<f64, String> {
+    let in_range = |factor: &f64| (0.001..=100.0).contains(factor);
+    text.parse().ok().filter(in_range).ok_or_else(|| "it must be a number from 0.001 to 100".into())
+}
