@@ -57,6 +57,10 @@ fn bad_request(message: String) -> Failure {
     (StatusCode::BAD_REQUEST, Json(message))
 }
 
+fn not_found(what: &str) -> Failure {
+    (StatusCode::NOT_FOUND, Json(format!("{what} not found")))
+}
+
 fn store_failure(refusal: Refusal) -> Failure {
     let buried = refusal.kind == ErrorType::StoreTombstone;
     (if buried { StatusCode::GONE } else { StatusCode::NOT_FOUND }, Json(refusal.message))
@@ -72,8 +76,10 @@ fn edit(pd: &Pd, change: impl FnOnce(&mut Config, &[Store]) -> Result<(), String
     let mut state = pd.state.lock();
     let stores: Vec<Store> = state.cluster.live_stores().cloned().collect();
     let mut config = state.rules.config().clone();
+    change(&mut config, &stores).map_err(bad_request)?;
+    // PD blames itself for rules that leave a range without voters.
     state.rules =
-        change(&mut config, &stores).and_then(|()| Rules::from_config(config)).map_err(bad_request)?;
+        Rules::from_config(config).map_err(|fault| (StatusCode::INTERNAL_SERVER_ERROR, Json(fault)))?;
     pd.patrol_now.notify_one();
     Ok(Json("Updated."))
 }
@@ -82,8 +88,10 @@ fn rules_where(pd: &Pd, wanted: impl Fn(&Rule) -> bool) -> Vec<Rule> {
     pd.state.lock().rules.config().rules().filter(|rule| wanted(rule)).map(|rule| Rule::clone(rule)).collect()
 }
 
-async fn group(State(pd): Shared, Path(group): Path<String>) -> Json<Group> {
-    Json(pd.state.lock().rules.config().group(&group))
+async fn group(State(pd): Shared, Path(group): Path<String>) -> Reply<Group> {
+    let state = pd.state.lock();
+    let config = state.rules.config();
+    config.has_group(&group).then(|| Json(config.group(&group))).ok_or_else(|| not_found("group"))
 }
 
 async fn set_group(State(pd): Shared, body: Bytes) -> Reply {
@@ -99,7 +107,7 @@ async fn delete_group(State(pd): Shared, Path(group): Path<String>) -> Reply {
 
 async fn rule(State(pd): Shared, Path((group, id)): Path<(String, String)>) -> Reply<Arc<Rule>> {
     let rule = pd.state.lock().rules.config().rule(group, id).cloned();
-    rule.map(Json).ok_or_else(|| (StatusCode::NOT_FOUND, Json("rule not found".into())))
+    rule.map(Json).ok_or_else(|| not_found("rule"))
 }
 
 async fn set_rule(State(pd): Shared, body: Bytes) -> Reply {

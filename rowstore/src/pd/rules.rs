@@ -129,6 +129,10 @@ impl Config {
         self.groups.get(id).cloned().unwrap_or_else(|| Group { id: id.into(), index: 0, r#override: false })
     }
 
+    pub fn has_group(&self, id: &str) -> bool {
+        self.groups.contains_key(id) || self.rules().any(|rule| rule.group_id == id)
+    }
+
     pub fn set_group(&mut self, group: Group) {
         self.groups.insert(group.id.clone(), group);
     }

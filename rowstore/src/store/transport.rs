@@ -51,13 +51,18 @@ impl Store {
         let store_id = message.to_peer.unwrap_or_default().store_id;
         if links.get(&store_id).is_none_or(Link::is_closed) {
             let (link, queued) = mpsc::channel(MESSAGES_QUEUED_MAX);
-            self.runtime.spawn(self.clone().stream(store_id, queued));
+            self.runtime.spawn(self.clone().stream(store_id, link.downgrade(), queued));
             links.insert(store_id, link);
         }
         _ = links[&store_id].try_send(message);
     }
 
-    async fn stream(self: Arc<Self>, store_id: u64, queued: mpsc::Receiver<RaftMessage>) {
+    async fn stream(
+        self: Arc<Self>,
+        store_id: u64,
+        link: mpsc::WeakSender<RaftMessage>,
+        queued: mpsc::Receiver<RaftMessage>,
+    ) {
         let ended = match self.connect(store_id).await {
             Ok(mut client) => {
                 client.batch_raft(self.request(futures::stream::unfold(queued, next_batch))).await.err()
@@ -70,7 +75,10 @@ impl Store {
         };
         tracing::debug!(from = self.id, to = store_id, ?ended, "a Raft stream ended");
         let mut locked = self.lock();
-        locked.state.links.remove(&store_id);
+        // Unless a new stream has already taken its place.
+        if link.strong_count() > 0 {
+            locked.state.links.remove(&store_id);
+        }
         locked.node().report_unreachable(store_id);
     }
 

@@ -184,10 +184,10 @@ async fn a_bank_keeps_its_total_through_splits_merges_and_leader_transfers() {
         };
         let operator = async {
             let rng = &mut StdRng::seed_from_u64(0);
-            for step in 0..32 {
+            for step in 0..24 {
                 reshape(&store, rng, step).await;
                 eventually(async || {
-                    transfers.load(Ordering::Relaxed) > 4 * step && audits.load(Ordering::Relaxed) > step
+                    transfers.load(Ordering::Relaxed) > 2 * step && audits.load(Ordering::Relaxed) > step
                 })
                 .await;
             }

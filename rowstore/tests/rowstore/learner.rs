@@ -1,7 +1,7 @@
 //! What a learner sees, step by step, as the recordings of a real TiKV show it.
 
 use std::io::Cursor;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use prost::Message as _;
 use tideline_codec::{key, read_index, snapshot, sst};
@@ -94,7 +94,9 @@ impl Learner {
 
     /// Passes over messages until one is wanted, and answers heartbeats meanwhile.
     async fn until(&mut self, wanted: impl Fn(&RaftMessage) -> bool) -> Received {
+        let deadline = Instant::now() + PATIENCE;
         loop {
+            assert!(Instant::now() < deadline, "the message never came");
             let received = self.next().await;
             if let Some(heartbeat) =
                 received.0.message.as_ref().filter(|_| is(&received.0, MessageType::MsgHeartbeat))
@@ -165,12 +167,13 @@ impl Learner {
         (index, RaftSnapshotData::decode(snapshot.data).unwrap(), files)
     }
 
-    /// Returns the index that it has caught up to.
+    /// Gets to where the leader streams entries without waiting, and returns the index of the last.
     async fn catch_up(&mut self, store: &RowStore) -> u64 {
         self.reject().await;
-        let (index, ..) = self.take_snapshot().await;
-        eventually(async || store.regions()[1].pending_peers.is_empty()).await;
-        index
+        self.take_snapshot().await;
+        self.leader.put(store.timestamp(), "a", "first").await;
+        self.entry().await;
+        self.read_index(store.timestamp()).await.0
     }
 
     /// The next entry that is appended, and the commit index that came with it.
@@ -352,7 +355,7 @@ async fn a_lagging_learner_is_compacted_away_and_an_idle_one_is_let_sleep() {
     let store = RowStore::start(options).await.unwrap();
     let mut learner = Learner::attach(&store).await;
     let index = learner.catch_up(&store).await;
-    for _ in 0..21 {
+    for _ in 0..20 {
         learner.leader.put(store.timestamp(), "b", "v").await;
     }
     let compacts = |entry: &Entry| {
@@ -364,9 +367,9 @@ async fn a_lagging_learner_is_compacted_away_and_an_idle_one_is_let_sleep() {
             envelope.message.as_ref().is_some_and(|message| message.entries.iter().any(compacts))
         })
         .await;
-    let rejection = Message { index: index + 21, reject: true, reject_hint: index, ..Message::default() };
+    let rejection = Message { index: index + 20, reject: true, reject_hint: index, ..Message::default() };
     learner.send(MessageType::MsgAppendResponse, rejection);
-    assert_eq!(learner.take_snapshot().await.0, index + 22);
+    assert_eq!(learner.take_snapshot().await.0, index + 21);
 
     learner.until(|envelope| is_extra(envelope, ExtraMessageType::MsgHibernateRequest)).await;
     learner.send_extra(ExtraMessageType::MsgHibernateResponse, false);

@@ -39,9 +39,13 @@ async fn faulty_rules_are_refused_and_change_nothing() {
     }
     let bundle = |cancels: bool| json!({"group_id": "tideline", "group_index": 121, "group_override": cancels, "rules": [rule]});
     let path = "/config/placement-rule/tideline";
-    assert_eq!(pd.post(path, bundle(true)).await, StatusCode::BAD_REQUEST, "it would cancel the voters");
+    assert_eq!(
+        pd.post(path, bundle(true)).await,
+        StatusCode::INTERNAL_SERVER_ERROR,
+        "it would cancel the voters"
+    );
     assert_eq!(pd.post("/config/placement-rule/other", bundle(false)).await, StatusCode::BAD_REQUEST);
-    assert_eq!(pd.delete("/config/rule/pd/default").await, StatusCode::BAD_REQUEST);
+    assert_eq!(pd.delete("/config/rule/pd/default").await, StatusCode::INTERNAL_SERVER_ERROR);
     assert_eq!(pd.post("/no/such/call", Value::Null).await, StatusCode::NOT_FOUND);
     assert_eq!(pd.http(Method::GET, "/config/rules/group/tideline", Value::Null).await.1, Value::Null);
 

@@ -180,3 +180,24 @@ async fn pessimistic_locks_survive_a_split_a_transfer_and_a_merge() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_merge_whose_target_splits_first_is_rolled_back_and_tried_again() {
+    for attempt in 0.. {
+        assert!(attempt < 50, "the merge never lost its race");
+        let (store, mut leader) = start(3).await;
+        leader.put(store.timestamp(), "z", "kept").await;
+        store.split(b"m").await.unwrap();
+        let region = |index: usize| store.regions()[index].region.clone().unwrap();
+        let (target, source) = (region(0), region(1));
+        let mut leader = Leader::of(&store, "a").await;
+        crate::eventually(async || leader.get("a", 1).await.not_found).await;
+        let (split, merged) = tokio::join!(store.split(b"f"), store.merge(source.id, target.id));
+        split.and(merged).unwrap();
+        assert_eq!(Leader::of(&store, "z").await.get("z", store.timestamp()).await.value, "kept");
+        // PrepareMerge, RollbackMerge, PrepareMerge and CommitMerge each raise the version.
+        if region(1).region_epoch.unwrap().version >= source.region_epoch.unwrap().version + 4 {
+            return;
+        }
+    }
+}
