@@ -47,7 +47,9 @@ impl Need {
 
         let is_cut_through = !segment.range.covers(&stable.first, &stable.last);
         let is_mostly_garbage = stable.ended * REWRITE_RATIO >= stable.rows.max(context.config.pack_rows);
-        if is_cut_through || (is_mostly_garbage && stable.max_end_ts <= oldest()) {
+        let is_oversized = stable.rows >= context.config.segment_rows.saturating_mul(2)
+            && stable.rows - stable.ended > context.config.segment_rows;
+        if is_cut_through || is_oversized || (is_mostly_garbage && stable.max_end_ts <= oldest()) {
             full = full.max(1.0);
         }
         let closed = segment.closed_layers();
