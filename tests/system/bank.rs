@@ -15,7 +15,6 @@ use tideline_bench::session::Session;
 use tonic::Code;
 
 use crate::fixture::{Protocol, agreed, eventually, execute_all, playground, refusal};
-use crate::wire::Table;
 
 const ACCOUNTS: i64 = 400;
 const OPENING_BALANCE: i64 = 1000;
@@ -25,7 +24,6 @@ const ROUND: i64 = 3;
 
 pub struct Bank {
     flight_addr: String,
-    pub table: Table,
     /// The transfers that each teller has committed.
     committed: [Cell<i64>; TELLERS],
     is_open: Cell<bool>,
@@ -42,7 +40,6 @@ impl Bank {
         execute_all(&mut playground.session().await?, &[create, &insert]).await?;
         Ok(Self {
             flight_addr: playground.flight_addr().await?,
-            table: Table::find(playground, "accounts").await?,
             committed: Default::default(),
             is_open: Cell::new(false),
         })
@@ -75,8 +72,10 @@ impl Bank {
         accounts: impl IntoIterator<Item = i64>,
         auditors: &mut [Session],
     ) -> Result<()> {
+        let mut session = Session::connect(&self.flight_addr).await?;
         for account in accounts {
-            tokio::try_join!(self.table.split(account), self.round(auditors))?;
+            let split = format!("SPLIT TABLE accounts BY ({account})");
+            tokio::try_join!(session.execute(&split), self.round(auditors))?;
         }
         Ok(())
     }

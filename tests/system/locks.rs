@@ -34,10 +34,10 @@ impl Scene {
             "CREATE TABLE t (id BIGINT PRIMARY KEY, v BIGINT)",
             "SET tidb_enable_1pc = 1",
             "INSERT INTO t VALUES (0, 1), (1, 0), (200, 0)",
+            "SPLIT TABLE t BY (100)",
         ];
         execute_all(&mut session, &statements).await?;
         let table = Table::find(&server, "t").await?;
-        table.split(100).await?;
         Ok(Self { one: table.get(0).await?, server, session, table })
     }
 

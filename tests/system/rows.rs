@@ -158,7 +158,7 @@ async fn a_query_sees_the_commit_before_it_in_every_protocol() -> Result<()> {
     let server = playground(&["--empty"]).await?;
     let (mut writer, mut reader) = (server.session().await?, server.session().await?);
     create(&mut writer, "t", "id BIGINT PRIMARY KEY, v BIGINT, note TEXT").await?;
-    Table::find(&server, "t").await?.split(100).await?;
+    writer.execute("SPLIT TABLE t BY (100)").await?;
     let long = "n".repeat(400);
     // The last step leaves the table empty. Some steps stay in one region, and some span both.
     let steps: [(&[&str], &[&str]); 8] = [

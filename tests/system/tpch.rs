@@ -5,13 +5,13 @@ use tideline_bench::tpch::{QUERIES, query};
 
 use crate::fixture::{agreed, playground};
 
-const SCALE_FACTOR: f64 = 0.005;
+const SCALE_FACTOR: f64 = 0.01;
 
 #[tokio::test]
 async fn the_replica_answers_all_22_queries_as_the_row_store_does() -> Result<()> {
     let server = playground(&["--tpch", &SCALE_FACTOR.to_string(), "--region-size", "1MiB"]).await?;
     let mut session = server.session().await?;
-    assert_eq!(session.integer("SELECT count(*) FROM orders").await?, 7500);
+    assert_eq!(session.integer("SELECT count(*) FROM orders").await?, 15_000);
     assert!(session.table_status("lineitem", "regions").await? > 1);
     // Scans must combine stable rows, the marks on them and the delta.
     assert!(session.execute("UPDATE lineitem SET l_tax = l_tax + 0.01 WHERE l_partkey % 50 = 0").await? > 0);

@@ -1,13 +1,11 @@
-//! One table of a test's cluster, reached over TiKV's protocol: for splits, and for transactions that stop
-//! half-way. The table has an integer primary key.
+//! One table of a test's cluster, reached over TiKV's protocol: for its regions and stored bytes, and for
+//! transactions that stop half-way. The table has an integer primary key.
 
 use anyhow::{Context as _, Result, ensure};
 use tideline_bench::server::Server;
 use tideline_cluster::Pd;
 use tideline_codec::key;
-use tideline_proto::kvrpcpb::{
-    CommitRequest, Context, GetRequest, Mutation, Op, PrewriteRequest, SplitRegionRequest,
-};
+use tideline_proto::kvrpcpb::{CommitRequest, Context, GetRequest, Mutation, Op, PrewriteRequest};
 use tideline_proto::metapb::{Peer, Region};
 use tideline_proto::tikvpb::tikv_client::TikvClient;
 use tonic::transport::Channel;
@@ -55,17 +53,6 @@ impl Table {
             let found = self.pd.regions(&start, &end).await?.into_iter().next();
             let found = found.and_then(|found| found.region.zip(found.leader));
             Ok(found.filter(|(region, leader)| region.start_key <= start && leader.id != 0))
-        })
-        .await
-    }
-
-    /// Makes `row` the first of a region.
-    pub async fn split(&self, row: i64) -> Result<()> {
-        let request = |context| SplitRegionRequest { context, split_keys: vec![self.key(row).into()] };
-        let start = key::encode(&self.key(row));
-        call_leader!(self, row, split_region, request);
-        eventually("PD to learn of the split", async || {
-            Ok((self.region(row).await?.0.start_key == start).then_some(()))
         })
         .await
     }
