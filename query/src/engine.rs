@@ -63,11 +63,13 @@ pub(crate) struct Answer {
     /// The names and metadata that the client sees. The batches agree with it only in their types.
     pub(crate) schema: SchemaRef,
     pub(crate) batches: BoxStream<'static, Result<RecordBatch, Error>>,
+    /// When it must have ended.
+    pub(crate) deadline: Option<Instant>,
 }
 
 impl From<RecordBatch> for Answer {
     fn from(batch: RecordBatch) -> Self {
-        Self { schema: batch.schema(), batches: stream::iter([Ok(batch)]).boxed() }
+        Self { schema: batch.schema(), batches: stream::iter([Ok(batch)]).boxed(), deadline: None }
     }
 }
 
@@ -151,8 +153,8 @@ impl Engine {
                 let _pinned = &snapshot;
             })
             .boxed();
-        let batches = if scope.max_execution_time.is_some() { until(deadline, batches) } else { batches };
-        Ok(Answer { schema: Arc::new(schema), batches })
+        let deadline = scope.max_execution_time.map(|_| deadline);
+        Ok(Answer { schema: Arc::new(schema), batches, deadline })
     }
 
     /// Plans with `catalog`, and takes each table through the gate.
@@ -219,22 +221,4 @@ impl Engine {
         }
         Ok(())
     }
-}
-
-/// Ends `batches` with an error at `deadline`.
-fn until(
-    deadline: Instant,
-    batches: BoxStream<'static, Result<RecordBatch, Error>>,
-) -> BoxStream<'static, Result<RecordBatch, Error>> {
-    let next = move |mut batches: BoxStream<'static, _>| async move {
-        match tokio::time::timeout_at(deadline.into(), batches.try_next()).await {
-            Ok(Ok(None)) => Ok(None),
-            Ok(Ok(Some(batch))) if Instant::now() < deadline => Ok(Some((batch, batches))),
-            Ok(Err(error)) => Err(error),
-            Ok(Ok(Some(_))) | Err(_) => {
-                Err(Error::new(ErrorKind::Deadline, "the query ran past max_execution_time"))
-            }
-        }
-    };
-    stream::try_unfold(batches, next).boxed()
 }

@@ -1,7 +1,7 @@
 //! Turns a running answer into Flight messages that any client can read: plain types, and under 4 MiB each.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::compute::cast;
@@ -64,7 +64,26 @@ pub(super) fn start(engine: &Engine, answer: Answer) -> (SchemaRef, Messages) {
     });
     // The stream ends well only if the task did: a panic must not look like the last row.
     let failure = stream::once(outcome).filter_map(|outcome| async { outcome.err().map(|e| Err(e.into())) });
-    (schema, ReceiverStream::new(receiver).map(Ok).chain(failure).boxed())
+    let messages = ReceiverStream::new(receiver).map(Ok).chain(failure).boxed();
+    match answer.deadline {
+        Some(deadline) => (schema, until(deadline, messages)),
+        None => (schema, messages),
+    }
+}
+
+/// Fails at `deadline`. The network's threads keep this time, since the engine's may all be busy.
+fn until(deadline: Instant, messages: Messages) -> Messages {
+    let next = move |mut messages: Messages| async move {
+        match tokio::time::timeout_at(deadline.into(), messages.try_next()).await {
+            Ok(Ok(None)) => Ok(None),
+            Ok(Ok(Some(message))) if Instant::now() < deadline => Ok(Some((message, messages))),
+            Ok(Err(status)) => Err(status),
+            Ok(Ok(Some(_))) | Err(_) => {
+                Err(Error::new(ErrorKind::Deadline, "the query ran past max_execution_time").into())
+            }
+        }
+    };
+    stream::try_unfold(messages, next).boxed()
 }
 
 fn encode(
@@ -114,6 +133,12 @@ mod tests {
     use prost::Message;
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_result_that_never_ends_fails_at_its_deadline() {
+        let mut messages = until(Instant::now(), stream::pending().boxed());
+        assert_eq!(messages.try_next().await.unwrap_err().code(), tonic::Code::DeadlineExceeded);
+    }
 
     #[tokio::test]
     async fn uneven_rows_arrive_plain_and_in_small_messages() {

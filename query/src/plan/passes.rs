@@ -15,7 +15,9 @@ use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec};
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
 use datafusion::physical_plan::projection::ProjectionExec;
@@ -131,6 +133,9 @@ impl PhysicalOptimizerRule for PhysicalPasses {
         let chain = is_physical_chain(&plan);
         for rule in self.0.rules.iter().filter(|rule| !(chain && BRANCH_PASSES.contains(&rule.name()))) {
             plan = rule.optimize(plan, options)?;
+            if !chain && rule.name() == "EnsureCooperative" {
+                plan = yield_after_joins(plan)?;
+            }
         }
         Ok(plan)
     }
@@ -142,6 +147,21 @@ impl PhysicalOptimizerRule for PhysicalPasses {
     fn schema_check(&self) -> bool {
         false
     }
+}
+
+/// DataFusion yields only at scans, but a join can make minutes of work of one batch. Without this, such a query
+/// could be neither cancelled nor overtaken.
+fn yield_after_joins(plan: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
+    let wrap = |plan: Arc<dyn ExecutionPlan>| {
+        let is_join =
+            plan.is::<HashJoinExec>() || plan.is::<NestedLoopJoinExec>() || plan.is::<CrossJoinExec>();
+        Ok(if is_join {
+            Transformed::yes(Arc::new(CooperativeExec::new(plan)) as _)
+        } else {
+            Transformed::no(plan)
+        })
+    };
+    Ok(plan.transform_up(wrap)?.data)
 }
 
 /// Whether the operator runs as planned on any input of one partition.

@@ -208,6 +208,15 @@ async fn a_top_k_and_a_join_bound_the_rows_that_are_widened() {
 }
 
 #[tokio::test]
+async fn a_huge_join_lets_other_tasks_run() {
+    let fixture = fixture(1 << 30);
+    let endless =
+        fixture.run("SELECT count(*) FROM orders a, orders b, orders c WHERE a.id + b.id > c.total");
+    // The test has one thread, so the timer fires only if the join yields it.
+    assert!(tokio::time::timeout(Duration::from_millis(300), endless).await.is_err());
+}
+
+#[tokio::test]
 async fn a_query_past_the_memory_limit_fails() {
     let error = fixture(1 << 16)
         .run("SELECT count(*) FROM orders a JOIN orders b ON a.total = b.id")
