@@ -303,7 +303,10 @@ fn check_size(what: &str, bytes: usize, limit: usize) -> Result<()> {
     if bytes <= limit {
         return Ok(());
     }
-    Err(Error::new(ErrorKind::Exhausted, format!("{what} cannot exceed {}", indicatif::HumanBytes(limit as u64))))
+    Err(Error::new(
+        ErrorKind::Exhausted,
+        format!("{what} cannot exceed {}", indicatif::HumanBytes(limit as u64)),
+    ))
 }
 
 fn owned(keys: &[Bytes]) -> Vec<Vec<u8>> {
