@@ -202,7 +202,7 @@ pub fn read_index_reply(
 }
 
 /// Holds a message of ours to what TiKV needs of it, and to what would crash it.
-fn harmless(envelope: RaftMessage) -> RaftMessage {
+pub fn harmless(envelope: RaftMessage) -> RaftMessage {
     use {ExtraMessageType::*, MessageType::*};
     let (from, to) = (envelope.from_peer.unwrap(), envelope.to_peer.unwrap());
     assert!(envelope.region_epoch.is_some() && !envelope.is_tombstone, "{envelope:?}");

@@ -65,6 +65,20 @@ pub fn prewrite(table: i64, handle: i64, start_ts: u64) -> Request {
     put("lock", (row_key(table, handle), Lock::new(LockKind::Delete, b"primary", start_ts, 3000).encode()))
 }
 
+/// The header of a snapshot with these default, lock and write files.
+pub fn snapshot_of(region: &Region, index: u64, term: u64, files: &[Vec<u8>; 3]) -> Snapshot {
+    let listed = |(cf, file): (&str, &Vec<u8>)| SnapshotCfFile {
+        cf: cf.into(),
+        size: file.len() as u64,
+        checksum: crc32fast::hash(file),
+    };
+    let cf_files = ["default", "lock", "write"].into_iter().zip(files).map(listed).collect();
+    let meta = Some(SnapshotMeta { cf_files, ..SnapshotMeta::default() });
+    let data = RaftSnapshotData { region: Some(region.clone()), version: 2, meta, file_size: 0 };
+    let metadata = Some(SnapshotMetadata { index, term, conf_state: None });
+    Snapshot { data: data.encode_to_vec().into(), metadata }
+}
+
 impl Leader {
     /// The leader of a region that has the table's id, and all its keys.
     pub fn new(table: i64) -> Self {
@@ -101,16 +115,7 @@ impl Leader {
 
     /// A snapshot with `file` as its write CF.
     pub fn snapshot(&self, file: Vec<u8>) -> Vec<SnapshotChunk> {
-        let listed = |cf: &str, file: &[u8]| SnapshotCfFile {
-            cf: cf.into(),
-            size: file.len() as u64,
-            checksum: crc32fast::hash(file),
-        };
-        let cf_files = vec![listed("default", &[]), listed("lock", &[]), listed("write", &file)];
-        let meta = Some(SnapshotMeta { cf_files, ..SnapshotMeta::default() });
-        let data = RaftSnapshotData { region: Some(self.region.clone()), version: 2, meta, file_size: 0 };
-        let metadata = Some(SnapshotMetadata { index: self.index, term: TERM, conf_state: None });
-        let snapshot = Some(Snapshot { data: data.encode_to_vec().into(), metadata });
+        let snapshot = Some(snapshot_of(&self.region, self.index, TERM, &[vec![], vec![], file.clone()]));
         let message =
             Some(self.envelope(MessageType::MsgSnapshot, Message { snapshot, ..Message::default() }));
         vec![
