@@ -33,6 +33,8 @@ use crate::{Engine, Error, ErrorKind, Write, Writer};
 
 const CREATE_PREPARED: &str = "CreatePreparedStatement";
 const CLOSE_PREPARED: &str = "ClosePreparedStatement";
+/// The one column of a write's result. It is also a key of the schema's metadata, which no query can imitate.
+const ROWS_AFFECTED: &str = "rows_affected";
 
 type Reply<T> = Result<Response<T>, Status>;
 type Stream<T> = BoxStream<'static, Result<T, Status>>;
@@ -96,8 +98,11 @@ impl Call {
                 Ok(self.engine.show(show, &scope).await?.into())
             }
             Statement::Change(_) | Statement::Write(_) => {
-                let count: ArrayRef = Arc::new(Int64Array::from(vec![self.execute(statement).await?]));
-                Ok(RecordBatch::try_from_iter([("rows_affected", count)])?.into())
+                let rows = self.execute(statement).await?;
+                let count: ArrayRef = Arc::new(Int64Array::from(vec![rows]));
+                let mut batch = RecordBatch::try_from_iter([(ROWS_AFFECTED, count)])?;
+                batch.schema_metadata_mut().insert(ROWS_AFFECTED.into(), rows.to_string());
+                Ok(batch.into())
             }
         }
     }

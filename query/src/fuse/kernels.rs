@@ -44,10 +44,14 @@ pub(super) fn read<T: Copy, U: Copy>(
 ) {
     match chunk {
         Chunk::From(start) => {
-            out.iter_mut().zip(&column[start..]).for_each(|(out, value)| *out = update(*out, *value))
+            for (out, value) in out.iter_mut().zip(&column[start..]) {
+                *out = update(*out, *value);
+            }
         }
         Chunk::At(rows) => {
-            out.iter_mut().zip(rows).for_each(|(out, row)| *out = update(*out, column[*row as usize]))
+            for (out, row) in out.iter_mut().zip(rows) {
+                *out = update(*out, column[*row as usize]);
+            }
         }
     }
 }
@@ -77,7 +81,10 @@ fn reduce_with(
     operator: impl Fn(i64, i64) -> i64,
 ) -> i64 {
     let Some(mask) = mask else {
-        return values.iter().fold(total, |total, value| operator(total, *value));
+        for value in values {
+            total = operator(total, *value);
+        }
+        return total;
     };
     for (values, word) in values.chunks(WORD_ROWS).zip(mask) {
         for (value, bit) in values.iter().zip(&BITS) {
