@@ -279,7 +279,9 @@ impl Cluster {
 
     pub fn change_leader(&mut self, env: &mut Environment) {
         let max_ts = self.timestamp();
-        let group = env.pick(self.groups.values_mut()).unwrap();
+        let is_unsettled = |group: &Group| group.commit < group.last();
+        let id = self.any_region(env, is_unsettled).or(env.pick(self.groups.keys().copied()));
+        let group = self.group(id.unwrap());
         let kept = env.within(group.commit..group.last() + 1);
         env.saw(Seen::LeaderChange);
         let sent = group.progress.as_ref().and_then(Progress::position);

@@ -31,7 +31,7 @@ seen! {
     SnapshotOvertakesMerge Snapshot SnapshotUnderLock SnapshotRequested SnapshotRefused
     LeaderChange EntryOverwritten StaleEpoch LogCompaction Rejection Hibernation CheckLeader
     PeerRemoved PeerAdded Tombstone AskPd Ingest Gc ColumnAdded SchemaAwaited
-    Lost Repeated Delayed Partition Checkpoint Compaction
+    Lost Repeated Delayed Partition Stall Checkpoint Compaction
     Crash FailedDrive FailedCheckpoint FailedStaging FailedCompaction UnsyncedLogLost
     FreshRead OldRead RangeRead LateScan ReadTimedOut ReadTooOld
 }
@@ -86,6 +86,8 @@ pub struct Environment {
     pub now: Duration,
     pub network: Agenda<Packet>,
     pub partitioned_until: Duration,
+    /// A region whose leader alone is cut off, and until when. It falls behind its neighbours.
+    pub stalled: (u64, Duration),
     /// Scales the chance of every fault. Zero once faults have stopped.
     pub hostility: f64,
     rng: StdRng,
@@ -101,6 +103,7 @@ impl Environment {
             now: Duration::ZERO,
             network: Agenda::new(),
             partitioned_until: Duration::ZERO,
+            stalled: Default::default(),
             hostility: rng.random_range(0.1..2.0),
             rng,
             tally: Tally::new(),
@@ -161,6 +164,9 @@ impl Environment {
     pub fn send(&mut self, packet: Packet) {
         if let Packet::ToLearner(message) | Packet::ToCluster(message) = &packet {
             (self.now, message.encode_to_vec()).hash(&mut self.digest);
+            if message.region_id == self.stalled.0 && self.now < self.stalled.1 {
+                return;
+            }
         }
         if self.is_partitioned() {
             return;

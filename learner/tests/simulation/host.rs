@@ -79,7 +79,7 @@ impl Process {
     pub fn start(hardware: &Hardware, cluster: &mut Cluster, env: &mut Environment) -> Self {
         let (fuse, layouts) = (Arc::default(), Arc::<Layouts>::default());
         refresh_schema(&layouts, cluster);
-        let pack_rows = env.pick([4, 16, 64]).unwrap();
+        let pack_rows = env.pick([2, 4, 16]).unwrap();
         let settings = Settings {
             store_id: STORE,
             nonce: env.within(0..u64::MAX),
@@ -144,7 +144,7 @@ impl Process {
         env: &mut Environment,
         work: impl FnOnce(&mut Self) -> Result<T, E>,
     ) -> Option<T> {
-        let (probability, writes) = if site == Seen::FailedDrive { (0.003, 2) } else { (0.08, 16) };
+        let (probability, writes) = if site == Seen::FailedDrive { (0.006, 2) } else { (0.1, 12) };
         let is_armed = env.fault(probability);
         if is_armed {
             let failure = env.pick([Failure::Refusal, Failure::PowerCutBefore, Failure::PowerCutAfter]);

@@ -27,7 +27,7 @@ use std::ops::Range;
 
 use environment::{Outcome, Seen, Tally};
 
-const DEFAULT_SEEDS: Range<u64> = 0..24;
+const DEFAULT_SEEDS: Range<u64> = 0..16;
 /// A run stops after this many seeds have failed.
 const MAX_FAILURES: usize = 5;
 

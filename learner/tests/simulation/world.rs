@@ -30,7 +30,7 @@ const CALM_HEARTBEAT: Duration = Duration::from_secs(1);
 type Action = fn(&mut World);
 
 /// What can happen in a turn of the storm, by weight.
-const ACTIONS: [(u64, Action); 18] = [
+const ACTIONS: [(u64, Action); 20] = [
     (110, |world| world.cluster.begin(&mut world.env)),
     (500, |world| world.cluster.advance(&mut world.env)),
     (100, World::read),
@@ -44,12 +44,19 @@ const ACTIONS: [(u64, Action); 18] = [
     (2, |world| world.in_any_region(|cluster, id, _| cluster.toggle_learner(id))),
     (40, |world| world.place_learner(true)),
     (3, |world| world.cluster.add_column(&mut world.env)),
-    (6, |world| world.cluster.collect_garbage(&mut world.env)),
-    (12, |world| world.process.collect(world.cluster.gc_safe_point, &mut world.env)),
+    (10, |world| world.cluster.collect_garbage(&mut world.env)),
+    (20, |world| world.process.collect(world.cluster.gc_safe_point, &mut world.env)),
     (8, |world| world.process.call(&mut world.env).request_checkpoint()),
     (2, World::crash),
-    (3, World::partition),
+    (2, World::partition),
+    (4, |world| world.in_any_region(stall)),
+    (3, |world| world.process.call(&mut world.env).set_busy(world.env.chance(0.2))),
 ];
+
+fn stall(_: &mut Cluster, id: u64, env: &mut Environment) {
+    env.saw(Seen::Stall);
+    env.stalled = (id, env.soon(3000) + Duration::from_millis(200));
+}
 
 struct World {
     env: Environment,
@@ -103,7 +110,8 @@ impl World {
     fn calm(&mut self) {
         self.env.trace(format_args!("faults stop"));
         (self.env.hostility, self.env.partitioned_until) = (0.0, self.env.now);
-        self.heartbeat = CALM_HEARTBEAT;
+        (self.heartbeat, self.env.stalled.1) = (CALM_HEARTBEAT, self.env.now);
+        self.process.call(&mut self.env).set_busy(false);
         let deadline = self.env.now + RECOVERY;
         for table in TABLES {
             let (handles, read_ts) = (Query::ALL_HANDLES, self.cluster.timestamp());
