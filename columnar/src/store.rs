@@ -31,6 +31,14 @@ pub struct TableStats {
     pub segments: u64,
 }
 
+/// A segment that needs compaction.
+struct Candidate {
+    id: TableId,
+    table: Arc<Table>,
+    range: HandleRange,
+    need: Need,
+}
+
 /// Versioned columnar tables in one directory.
 ///
 /// [`apply`](Store::apply), [`replace`](Store::replace), [`view`](Store::view) and
@@ -131,7 +139,7 @@ impl Store {
     /// durable with the next cut. No read may go below the `oldest` of its table from now on.
     pub fn compact(&self, oldest: &dyn Fn(TableId) -> Timestamp) -> Result<bool> {
         let _turn = self.compacting.lock();
-        let Some((id, table, range, need)) = self.neediest(oldest)? else { return Ok(false) };
+        let Some(Candidate { id, table, range, need }) = self.neediest(oldest)? else { return Ok(false) };
         // Taken before the segment is, so a cut that records a lower `oldest` cannot hold the result.
         let oldest = oldest(id);
         let segments = table.close(range.clone()).segments()?;
@@ -144,18 +152,16 @@ impl Store {
         Ok(true)
     }
 
-    fn neediest(
-        &self,
-        oldest: &dyn Fn(TableId) -> Timestamp,
-    ) -> Result<Option<(TableId, Arc<Table>, HandleRange, Need)>> {
+    fn neediest(&self, oldest: &dyn Fn(TableId) -> Timestamp) -> Result<Option<Candidate>> {
         let tables = self.tables.read().clone();
-        let mut neediest: Option<(_, _, _, Need)> = None;
+        let mut neediest: Option<Candidate> = None;
         for (id, table) in tables {
             for segment in table.now().segments()?.iter() {
                 if let Some(need) = Need::of(segment, &self.context, || oldest(id))
-                    && neediest.as_ref().is_none_or(|(.., most)| need.urgency > most.urgency)
+                    && neediest.as_ref().is_none_or(|most| need.urgency > most.need.urgency)
                 {
-                    neediest = Some((id, table.clone(), segment.range.clone(), need));
+                    neediest =
+                        Some(Candidate { id, table: table.clone(), range: segment.range.clone(), need });
                 }
             }
         }

@@ -152,13 +152,46 @@ fn retain_pairs<T: Copy>(words: &mut [u64], left: &[T], right: &[T], passes: imp
     }
 }
 
-/// Gathers the top bit of each byte.
+/// Gathers the top bit of each byte. The compiler does not find this instruction by itself, and it
+/// makes a filter several times faster.
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
 #[inline(always)]
 fn top_bits(bytes: &[u8; WORD]) -> u64 {
+    use std::arch::x86_64::{_mm_loadu_si128, _mm_movemask_epi8};
+    let mut bits = 0;
+    for (index, sixteen) in bytes.as_chunks::<16>().0.iter().enumerate() {
+        // SAFETY: every x86-64 processor has SSE2, and the load is of these 16 bytes, unaligned.
+        let tops = unsafe { _mm_movemask_epi8(_mm_loadu_si128(sixteen.as_ptr().cast())) };
+        bits |= (tops as u64) << (index * 16);
+    }
+    bits
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+use portable_top_bits as top_bits;
+
+/// Gathers the top bit of each byte: one multiplication moves eight of them side by side.
+#[cfg(any(test, not(target_arch = "x86_64")))]
+#[inline(always)]
+fn portable_top_bits(bytes: &[u8; WORD]) -> u64 {
     let mut bits = 0;
     for (index, eight) in bytes.as_chunks::<8>().0.iter().enumerate() {
         let tops = u64::from_le_bytes(*eight) & 0x8080_8080_8080_8080;
         bits |= (tops.wrapping_mul(0x0002_0408_1020_4081) >> 56) << (index * 8);
     }
     bits
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn top_bits_are_gathered_in_order_on_every_architecture() {
+        for bits in [0, u64::MAX, 1, 1 << 63, 0x0123_4567_89ab_cdef] {
+            let bytes = std::array::from_fn(|row| ((bits >> row) as u8 & 1).wrapping_neg());
+            assert_eq!((top_bits(&bytes), portable_top_bits(&bytes)), (bits, bits));
+        }
+    }
 }

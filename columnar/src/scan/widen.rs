@@ -6,7 +6,6 @@ use arrow::array::{Array, ArrayData, ArrayRef, AsArray, PrimitiveArray, UInt32Ar
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
 use arrow::compute::take;
 use arrow::datatypes::*;
-use multiversion::multiversion;
 
 use super::{Frame, Narrow, NarrowValues, Strings};
 use crate::{Result, with_offsets};
@@ -67,7 +66,7 @@ fn integers(frame: &Frame, shown: &DataType, rows: Option<&[u32]>) -> Buffer {
     }
 }
 
-#[multiversion(targets("x86_64+avx2"))]
+/// Not multiversioned: `collect` cannot inline a closure that has other target features than its own.
 pub(super) fn gather<T: Copy, U>(values: &[T], rows: Option<&[u32]>, convert: impl Fn(T) -> U) -> Vec<U> {
     match rows {
         Some(rows) => rows.iter().map(|row| convert(values[*row as usize])).collect(),

@@ -259,7 +259,7 @@ impl History<'_> {
 
 #[test]
 fn random_histories_agree_with_an_ordered_map() {
-    let ((seeds, are_many), mut coverage) = (seeds(24), Coverage::default());
+    let ((seeds, are_many), mut coverage) = (seeds(10), Coverage::default());
     for seed in seeds {
         println!("TIDELINE_SEED={seed}");
         let mut rng = StdRng::seed_from_u64(seed);

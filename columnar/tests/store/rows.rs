@@ -144,9 +144,11 @@ pub fn put(number: u32, commit_ts: u64, column: usize, value: Value) -> Version 
     (handle(number), commit_ts, Some(Row::from([(column, Some(value))])))
 }
 
+type Key = (Vec<u8>, Reverse<u64>);
+
 /// The slow and obvious table: every version ever applied.
 #[derive(Clone, Default)]
-pub struct Model(pub BTreeMap<(Vec<u8>, Reverse<u64>), Option<Arc<Row>>>);
+pub struct Model(pub BTreeMap<Key, Option<Arc<Row>>>);
 
 impl Model {
     pub fn apply(&mut self, versions: &[Version]) {
