@@ -24,6 +24,8 @@ use tonic::transport::{Channel, Endpoint};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A batch holds at least one row, and a row can be larger than gRPC's default of 4 MiB.
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
+/// The schema metadata that marks a result as the row count of a write.
+const ROWS_AFFECTED: &str = "rows_affected";
 
 /// A statement that the server refused or could not finish. The session goes on.
 #[derive(Debug)]
@@ -84,7 +86,7 @@ impl Client {
         };
         let schema = SchemaRef::new(info.try_decode_schema()?);
         let mut batches = Batches { schema, stream: self.0.do_get(ticket).await.map_err(explain)? };
-        if !batches.is_row_count() {
+        if !batches.schema.metadata.contains_key(ROWS_AFFECTED) {
             return Ok(Outcome::Rows(Box::new(batches)));
         }
         let mut affected = 0;
@@ -100,12 +102,6 @@ impl Batches {
     /// The next batch, or `None` after the last.
     pub async fn next(&mut self) -> Result<Option<RecordBatch>> {
         self.stream.try_next().await.map_err(explain)
-    }
-
-    /// A query may call a column `rows_affected` too, but only a query has a timestamp.
-    fn is_row_count(&self) -> bool {
-        matches!(&self.schema.fields[..], [only] if only.name() == "rows_affected")
-            && !self.schema.metadata.contains_key("read_ts")
     }
 }
 

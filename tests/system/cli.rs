@@ -69,8 +69,8 @@ async fn a_script_runs_in_one_session_and_stops_at_its_first_error() -> Result<(
         BEGIN; INSERT INTO t VALUES ('undone'); ROLLBACK;
         INSERT INTO t /* ; */ VALUES ('x;y'), ('it\\'s;'), ('é'';'), ('two\nlines'); # ;
         SELECT * FROM t ORDER BY 1;
-        SELECT 1--1 AS two";
-    let output = "a;b\nit's;\n\"two\nlines\"\nx;y\né';\ntwo\n2\n";
+        SELECT 1--1 AS rows_affected";
+    let output = "a;b\nit's;\n\"two\nlines\"\nx;y\né';\nrows_affected\n2\n";
     assert_eq!(sql(&server, &["--format", "csv"], script).await?, success(output));
 
     let script = "SELECT 1 AS n;\nSELECT * FROM missing;\nDELETE FROM t;\n";
