@@ -215,8 +215,9 @@ impl FlightService for Service {
         let ticket =
             TicketStatementQuery { statement_handle: self.tickets.issue(messages).to_string().into() };
         let endpoint = FlightEndpoint::new().with_ticket(Ticket::new(ticket.as_any().encode_to_vec()));
+        // The C++ client refuses a reply without the descriptor.
         let info = FlightInfo { schema: ipc_schema(&schema)?, ..FlightInfo::new() };
-        Ok(call.client.reply(info.with_endpoint(endpoint)))
+        Ok(call.client.reply(info.with_descriptor(request.into_inner()).with_endpoint(endpoint)))
     }
 
     async fn do_get(&self, request: Request<Ticket>) -> Reply<Messages> {

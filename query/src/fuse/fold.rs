@@ -130,8 +130,10 @@ impl Folder {
         let copies = if (2..=FEW_COMBINATIONS).contains(&combinations) { COPIES } else { 1 };
         let spare = combinations * copies;
         let mut sweeps = self.sweeps(&input, spare + 1);
-        let turns: [u16; CHUNK_ROWS] =
-            std::array::from_fn(|row| ((row & (copies - 1)) * combinations) as u16);
+        let mut turns = [0; CHUNK_ROWS];
+        if copies > 1 {
+            turns.as_chunks_mut::<COPIES>().0.fill(std::array::from_fn(|copy| (copy * combinations) as u16));
+        }
 
         for start in (0..input.rows).step_by(CHUNK_ROWS) {
             let rows = CHUNK_ROWS.min(input.rows - start);
