@@ -37,7 +37,7 @@ impl Need {
     /// It reads no file. Segments with a damaged file need replacing instead.
     pub fn of(segment: &Segment, context: &Context, oldest: impl FnOnce() -> Timestamp) -> Option<Need> {
         let stable = &segment.layers.first()?.run.summary;
-        if segment.runs().filter_map(|run| run.file()).any(|file| file.file.is_damaged()) {
+        if segment.damaged_file().is_some() {
             return None;
         }
         let rows = segment.runs().map(|run| run.rows_in(&segment.range).0).collect_vec();

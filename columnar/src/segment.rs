@@ -101,6 +101,14 @@ impl Segment {
         self.layers.iter().map(|layer| &layer.run)
     }
 
+    /// The name of one of its files that a read has found damaged.
+    pub fn damaged_file(&self) -> Option<String> {
+        let runs = self.runs().filter_map(|run| Some(run.file()?.file.clone()));
+        let marks =
+            self.layers.iter().filter_map(|layer| Some(layer.mark_file.get()?.as_ref()?.file.clone()));
+        runs.chain(marks).find(|file| file.is_damaged()).map(|file| file.name.clone())
+    }
+
     pub fn marked_rows(&self) -> usize {
         self.marked_rows.load(Relaxed)
     }

@@ -168,6 +168,21 @@ impl Store {
         Ok(neediest)
     }
 
+    /// The key ranges that need a file which has been found damaged, each with that file's name. A range
+    /// is listed until it is replaced.
+    pub fn damage(&self) -> Result<Vec<(TableId, HandleRange, String)>> {
+        let tables = self.tables.read().clone();
+        let is_suspect =
+            |table: &Table| table.peek().0.iter().any(|segment| segment.damaged_file().is_some());
+        let mut damage = Vec::new();
+        for (id, table) in tables.iter().filter(|(_, table)| is_suspect(table)) {
+            for segment in table.now().segments()?.iter() {
+                damage.extend(segment.damaged_file().map(|file| (*id, segment.range.clone(), file)));
+            }
+        }
+        Ok(damage)
+    }
+
     /// The memory held by versions that no committed cut includes, as they were applied.
     pub fn unflushed_bytes(&self) -> usize {
         let changes = self.durability.changes.lock();

@@ -1,10 +1,13 @@
 //! A separate `tideline serve` that is stopped and started again on its directory.
 
+use std::path::Path;
+use std::{fs, io};
+
 use anyhow::Result;
 use tonic::Code;
 
 use crate::bank::Bank;
-use crate::fixture::{execute_all, playground, refusal, replica};
+use crate::fixture::{eventually, execute_all, playground, refusal, replica};
 
 #[tokio::test]
 async fn a_replica_killed_under_load_comes_back_with_every_transfer() -> Result<()> {
@@ -65,5 +68,32 @@ async fn a_replica_stopped_cleanly_catches_up_on_rows_and_tables() -> Result<()>
     assert_eq!(reader.integer("SELECT count(*) FROM emptied").await?, 0);
     assert_eq!(reader.integer("SELECT id FROM added").await?, 7);
     server.stop().await?;
+    cluster.stop().await
+}
+
+#[tokio::test]
+async fn damaged_and_missing_files_are_never_served_and_are_copied_again() -> Result<()> {
+    let cluster = playground(&["--empty", "--replicas", "0"]).await?;
+    let setup = ["CREATE TABLE t (id BIGINT PRIMARY KEY, v BIGINT)", "INSERT INTO t VALUES (1, 10), (2, 20)"];
+    execute_all(&mut cluster.session().await?, &setup).await?;
+    let dir = tempfile::tempdir()?;
+    let scramble = |path: &Path| fs::write(path, Vec::from_iter(fs::read(path)?.iter().map(|byte| byte ^ 1)));
+    let harms: [&dyn Fn(&Path) -> io::Result<()>; 2] = [&scramble, &|path| fs::remove_file(path)];
+    replica(&cluster, dir.path()).await?.stop().await?;
+    for harm in harms {
+        let files: Vec<_> = fs::read_dir(dir.path().join("columns"))?.collect::<io::Result<_>>()?;
+        assert!(!files.is_empty());
+        files.iter().try_for_each(|file| harm(&file.path()))?;
+
+        let server = replica(&cluster, dir.path()).await?;
+        let mut reader = server.session().await?;
+        let status = refusal(reader.integer("SELECT sum(v) FROM t").await)?;
+        assert!(status.message().contains("is damaged"), "{status}");
+        let sum = eventually("a new copy", async || Ok(reader.integer("SELECT sum(v) FROM t").await.ok()));
+        assert_eq!(sum.await?, 30);
+        let is_gone = async || Ok(files.iter().all(|file| !file.path().exists()).then_some(()));
+        eventually("the damaged files to go", is_gone).await?;
+        server.stop().await?;
+    }
     cluster.stop().await
 }

@@ -14,8 +14,9 @@ use tideline_safets::{LogIndex, RegionId};
 use super::apply::Failure;
 use super::log::Outline;
 use super::peer::Peer;
-use super::{Machine, RegionState};
+use super::{APPLY_BYTES_PER_DRIVE, LogChange, Machine, RegionState};
 use crate::Result;
+use crate::rows::KeyRange;
 
 /// Where the log of a region made by a split begins, in index and in term.
 pub(super) const SPLIT_INDEX: LogIndex = LogIndex(5);
@@ -134,7 +135,7 @@ impl Machine {
         let log = match self.disks.log.outline(id)?.map(|log| log.resumed_at(applied, term)) {
             Some(Some(log)) => log,
             Some(None) => {
-                self.disks.log.write(vec![(id, super::LogChange::Clear)], false)?;
+                self.disks.log.write(vec![(id, LogChange::Clear)], false)?;
                 Outline::after(applied, term)
             }
             None => Outline::after(applied, term),
@@ -161,8 +162,7 @@ impl Machine {
             if next > last || last > source.log().last() || source.state.is_halted() {
                 break;
             }
-            let entries = self.disks.log.entries(source.state.peer_id(), next, last, usize::MAX)?;
-            self.apply_entries(source_id, entries.into_iter().map(Into::into))?;
+            self.apply_from_log(source_id, last, APPLY_BYTES_PER_DRIVE)?;
         }
         let Some(source) = self.state_mut(source_id).filter(|source| source.is_initialised()) else {
             return unready("is not here");
@@ -174,7 +174,7 @@ impl Machine {
         )?;
 
         let is_ready = |source: &RegionState| {
-            let same_range = source.range() == crate::rows::KeyRange::of_region(&expected);
+            let same_range = source.range() == KeyRange::of_region(&expected);
             source.is_merging
                 && !source.is_halted()
                 && same_range

@@ -50,6 +50,17 @@ enum Mutation {
 }
 
 impl Machine {
+    /// Applies the next entries of a region's own log, up to `last` and about `max_bytes`. Returns their size.
+    pub(super) fn apply_from_log(&mut self, id: RegionId, last: LogIndex, max_bytes: usize) -> Result<usize> {
+        let Some(state) = self.peers.get_mut(&id).map(|peer| &mut peer.state) else { return Ok(0) };
+        let entries = self.disks.log.entries(state.peer_id(), state.applied.next(), last, max_bytes);
+        let entries =
+            entries.inspect_err(|error| state.fault(Scope::Log, Source::Disk, error)).unwrap_or_default();
+        let bytes = entries.iter().map(|entry| entry.data.len() + 1).sum();
+        self.apply_entries(id, entries.into_iter().map(Into::into))?;
+        Ok(bytes)
+    }
+
     /// Applies entries in order, until one halts or removes the region.
     pub(super) fn apply_entries(
         &mut self,

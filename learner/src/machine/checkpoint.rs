@@ -11,12 +11,13 @@ use std::time::Duration;
 
 use prost::Message;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tideline_columnar::{Cut, Store};
 use tideline_safets::{LogIndex, RegionId};
 
 use super::log::{LogChange, PeerId};
 use super::transactions::Saved;
-use super::{Disks, Effect, Machine, RegionState, Settings, rounds};
+use super::{Disks, Effect, Machine, RegionState, Scope, Settings, Source, rounds};
 use crate::rows::{Converter, Layouts};
 use crate::{Error, Result};
 
@@ -27,7 +28,7 @@ const MAX_UNSAVED_LOG_BYTES: usize = 256 << 20;
 const REGION: &[u8] = b"region/";
 const TOMBSTONE: &[u8] = b"tombstone/";
 const COLUMNS: &[u8] = b"columns/";
-/// Holds the name of the file of open transactions, if there are any.
+/// Holds a [`TransactionsFile`], if any are open.
 const TRANSACTIONS: &[u8] = b"transactions";
 const TRANSACTIONS_FORMAT: u32 = 1;
 
@@ -89,6 +90,13 @@ pub struct Checkpoint {
     dead_logs: Vec<PeerId>,
 }
 
+/// Names the file of open transactions, and the regions that cannot go on if it is damaged.
+#[derive(Default, Serialize, Deserialize)]
+struct TransactionsFile {
+    name: String,
+    regions: BTreeSet<u64>,
+}
+
 /// The file holds this message, then its CRC-32.
 #[derive(Message)]
 struct OpenTransactions {
@@ -115,7 +123,9 @@ impl Checkpoint {
                 .and_then(|()| file.sync())
                 .map_err(Error::storage)?;
         }
-        edits.push((TRANSACTIONS.to_vec(), name.map(|name| name.clone().into_bytes())));
+        let regions = self.transactions.regions.keys().copied().collect();
+        let record = name.cloned().map(|name| to_json(&TransactionsFile { name, regions }));
+        edits.push((TRANSACTIONS.to_vec(), record));
         self.disks.meta.commit(edits)?;
         let mut obsolete =
             files.list().map_err(Error::storage)?.into_iter().filter(|other| Some(other) != name);
@@ -130,7 +140,9 @@ impl Machine {
         let columns =
             Store::open(disks.columns.clone(), disks.meta.scan(COLUMNS)?, settings.columnar.clone());
         let tombstones = records::<(RegionId, u64)>(&disks, TOMBSTONE)?;
-        let mut transactions = read_transactions(&disks)?;
+        let file = records::<TransactionsFile>(&disks, TRANSACTIONS)?.pop().unwrap_or_default();
+        let mut transactions =
+            if file.regions.is_empty() { Ok(BTreeMap::new()) } else { read_transactions(&disks, &file.name) };
         let states = records::<RegionState>(&disks, REGION)?;
         let mut machine = Self {
             columns: Arc::new(columns.map_err(Error::storage)?),
@@ -157,12 +169,23 @@ impl Machine {
         };
         for mut state in states {
             let id = state.id();
-            state.transactions.restore(transactions.remove(&id.0).unwrap_or_default());
+            match &mut transactions {
+                Ok(saved) => state.transactions.restore(saved.remove(&id.0).unwrap_or_default()),
+                Err(error) if file.regions.contains(&id.0) => state.fault(Scope::Log, Source::Disk, error),
+                Err(_) => {}
+            }
             let peer = machine.resume(state)?;
             machine.peers.insert(id, peer);
             machine.occupy(id);
         }
-        machine.unsaved = Unsaved { unclaimed_logs: machine.disks.log.peers(), ..Unsaved::default() };
+        // The next checkpoint replaces a damaged file, so it must record who lost something by it.
+        let regions = if transactions.is_ok() {
+            BTreeSet::new()
+        } else {
+            file.regions.into_iter().map(RegionId).collect()
+        };
+        machine.unsaved =
+            Unsaved { regions, unclaimed_logs: machine.disks.log.peers(), ..Unsaved::default() };
         Ok(machine)
     }
 
@@ -253,7 +276,7 @@ impl Machine {
     }
 }
 
-fn to_json<T: serde::Serialize>(record: &T) -> Vec<u8> {
+fn to_json<T: Serialize>(record: &T) -> Vec<u8> {
     serde_json::to_vec(record).expect("records have no map with keys that are not strings")
 }
 
@@ -262,14 +285,12 @@ fn records<T: DeserializeOwned>(disks: &Disks, prefix: &[u8]) -> Result<Vec<T>> 
     records.iter().map(|(_, json)| serde_json::from_slice(json).map_err(Error::storage)).collect()
 }
 
-fn read_transactions(disks: &Disks) -> Result<BTreeMap<u64, Saved>> {
-    let Some((_, name)) = disks.meta.scan(TRANSACTIONS)?.pop() else { return Ok(BTreeMap::new()) };
-    let name = String::from_utf8_lossy(&name);
+fn read_transactions(disks: &Disks, name: &str) -> Result<BTreeMap<u64, Saved>> {
     let damaged = |cause: &dyn std::fmt::Display| {
         Error::storage(format!("the file of open transactions, {name}: {cause}"))
     };
     let bytes =
-        disks.transactions.size(&name).and_then(|size| disks.transactions.read_at(&name, 0, size as usize));
+        disks.transactions.size(name).and_then(|size| disks.transactions.read_at(name, 0, size as usize));
     let bytes = bytes.map_err(|error| damaged(&error))?;
     let intact =
         bytes.split_last_chunk().filter(|(body, sum)| crc32fast::hash(body) == u32::from_le_bytes(**sum));

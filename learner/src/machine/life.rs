@@ -6,12 +6,12 @@
 use std::time::Duration;
 
 use tideline_codec::region::is_stale;
-use tideline_columnar::{Staged, TableId};
+use tideline_columnar::{HandleRange, Staged, TableId};
 use tideline_proto::metapb::{Region, RegionEpoch};
 use tideline_safets::{ReadProgress, RegionId};
 
 use super::peer::Extra;
-use super::{Effect, Machine, RegionState};
+use super::{Effect, Machine, RegionState, Scope, Source};
 use crate::Rejected;
 use crate::rows::KeyRange;
 use crate::snapshot::{Offer, StagedSnapshot};
@@ -67,6 +67,18 @@ impl Machine {
         }
         self.occupy(id);
         Ok(())
+    }
+
+    /// Stops serving some rows of a table, and has their regions copied again.
+    pub fn distrust(&mut self, table: TableId, handles: &HandleRange, cause: &str) {
+        let regions = self.overlapping(&KeyRange::of_rows(table, handles)).map(|peer| peer.state.id());
+        for id in regions.collect::<Vec<_>>() {
+            self.peers
+                .entry(id)
+                .and_modify(|peer| peer.state.fault(Scope::Table(table.0), Source::Disk, cause));
+            self.unsaved.changed(id);
+            self.active.insert(id);
+        }
     }
 
     /// Whether `range` is free for region `id`, after removing regions known to be merged away.

@@ -213,18 +213,10 @@ impl Machine {
         order.rotate_left(after_last);
         let mut budget = if self.is_delta_full() { 0 } else { APPLY_BYTES_PER_DRIVE };
         for id in order {
-            let Some(peer) = self.peers.get(&id).filter(|peer| peer.has_unapplied() && budget > 0) else {
-                continue;
-            };
-            let entries = self.disks.log.entries(
-                peer.state.peer_id(),
-                peer.state.applied.next(),
-                peer.log().applicable(),
-                budget,
-            )?;
-            budget = budget.saturating_sub(entries.iter().map(|entry| entry.data.len() + 1).sum());
-            self.last_applied = id;
-            self.apply_entries(id, entries.into_iter().map(Into::into))?;
+            if let Some(peer) = self.peers.get(&id).filter(|peer| peer.has_unapplied() && budget > 0) {
+                budget = budget.saturating_sub(self.apply_from_log(id, peer.log().applicable(), budget)?);
+                self.last_applied = id;
+            }
         }
         self.publish_rows();
         Ok(())

@@ -134,6 +134,13 @@ impl Peer {
                 {
                     return Err("a snapshot has an impossible term or index".into());
                 }
+                // While one is asked for, `raft` takes any, and a late one would drop acknowledged entries.
+                let raft = &self.raft.raft;
+                if metadata.index < raft.pending_request_snapshot
+                    && raft.raft_log.match_term(metadata.index, metadata.term)
+                {
+                    return Ok(None);
+                }
                 let (voters, learners) = (vec![message.from], vec![self.state.peer]);
                 metadata.conf_state = Some(ConfState { voters, learners, ..ConfState::default() });
             }

@@ -1,6 +1,6 @@
 //! Reads that wait at the gate, and the lower end of the window that they read in.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tideline_cluster::{Fate, IssuedTs};
@@ -208,19 +208,24 @@ impl Machine {
     /// checkpoint records the narrower windows together with anything compacted under them.
     pub fn collect(&mut self, horizon: Timestamp) -> BTreeMap<TableId, Timestamp> {
         self.horizon = self.horizon.max(horizon);
-        let mut collectable = BTreeMap::new();
+        let mut tables = BTreeSet::new();
         for (id, Peer { state, .. }) in &mut self.peers {
             if state.progress.collect(horizon) {
                 self.unsaved.changed(*id);
             }
+            tables.extend(state.tables.iter().copied().map(TableId));
+        }
+        let limit = |Peer { state, .. }: &Peer| {
             // A version that is still to come must find any deletion that hides it.
             let settled = state.transactions.oldest_raw_row().map_or(Timestamp::MAX, Timestamp::previous);
-            let limit = self.horizon.min(state.progress.oldest()).min(state.progress.safe_ts()).min(settled);
-            for table in &state.tables {
-                collectable.entry(TableId(*table)).and_modify(|ts| *ts = limit.min(*ts)).or_insert(limit);
-            }
-        }
-        collectable
+            state.progress.oldest().min(state.progress.safe_ts()).min(settled)
+        };
+        // A region with no rows of the table counts too: it may lag, and get some.
+        let regions = |table| self.overlapping(&KeyRange::of_rows(table, &HandleRange::all()));
+        tables
+            .into_iter()
+            .map(|table| (table, regions(table).map(limit).fold(self.horizon, Timestamp::min)))
+            .collect()
     }
 }
 

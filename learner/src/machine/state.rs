@@ -50,11 +50,13 @@ pub(crate) enum Scope {
     Log,
 }
 
-/// Where a version came from.
+/// Where a version, or a fault, came from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Source {
     Log,
     Snapshot,
+    /// Our own files.
+    Disk,
 }
 
 impl RegionState {
@@ -101,10 +103,14 @@ impl RegionState {
     /// Keeps only the first fault of a scope, so that a stream of bad rows asks for one snapshot at most.
     pub(crate) fn fault(&mut self, scope: Scope, source: Source, cause: impl std::fmt::Display) {
         if self.faults.iter().all(|fault| fault.scope != scope) {
-            let place = if source == Source::Log { "entry" } else { "snapshot at index" };
+            let place = match source {
+                Source::Log => "entry",
+                Source::Snapshot => "snapshot at index",
+                Source::Disk => "as stored at index",
+            };
             let cause = format!("region {}, {place} {}: {cause}", self.id(), self.applied);
             tracing::warn!("not serving {scope:?} in {cause}");
-            self.faults.push(Fault { scope, cause, is_curable: source == Source::Log });
+            self.faults.push(Fault { scope, cause, is_curable: source != Source::Snapshot });
         }
     }
 

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use crossbeam_channel::{Receiver, Sender};
 use tideline_cluster::Kv;
 use tideline_columnar::View;
 use tokio::sync::{Semaphore, oneshot};
@@ -114,10 +114,7 @@ impl Driver {
             self.machine.set_time(self.started.elapsed());
             let wake_at = self.started + self.machine.drive()?;
             self.carry_out_effects();
-            let first = match jobs.recv_deadline(wake_at) {
-                Ok(job) => Some(job),
-                Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => None,
-            };
+            let first = jobs.recv_deadline(wake_at).ok();
             self.machine.set_time(self.started.elapsed());
             first
                 .into_iter()

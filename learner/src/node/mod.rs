@@ -118,6 +118,7 @@ impl Replica {
         tasks.spawn("the heartbeat", member.keep_reporting(shared.clone()));
         tasks.spawn("rule placement", membership::keep_placing(shared.clone(), config.replica_set, placed));
         tasks.spawn("the schema watch", upkeep::keep_watching_schema(shared.clone()));
+        tasks.spawn("the damage check", upkeep::keep_healing(shared.clone()));
         tasks.spawn("compaction", upkeep::keep_compacting(shared.clone(), pins.clone()));
         Ok(Self { kv, schemas, shared: Some(shared), pins, tasks })
     }

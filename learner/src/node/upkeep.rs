@@ -1,4 +1,4 @@
-//! Work that no message or read asks for: noticing DDL, following the cluster's GC, and compacting.
+//! Work that no message or read asks for: noticing DDL and damage, following the cluster's GC, and compacting.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,6 +10,7 @@ use crate::{Error, Result};
 
 /// A read notices DDL at once. This is for a new table's copy to start without one.
 const SCHEMA_POLL: Duration = Duration::from_secs(1);
+const DAMAGE_POLL: Duration = Duration::from_secs(1);
 const COMPACTION_POLL: Duration = Duration::from_secs(1);
 /// TiDB moves the safe point every ten minutes.
 const SAFE_POINT_POLL: Duration = Duration::from_secs(10);
@@ -24,6 +25,22 @@ pub(super) async fn keep_watching_schema(shared: Arc<Shared>) -> Result<()> {
             tracing::warn!("cannot read the schema: {error}");
         }
         was_readable = outcome.is_ok();
+    }
+}
+
+/// Has a range copied again once a scan, a flush or a compaction has found one of its files damaged.
+pub(super) async fn keep_healing(shared: Arc<Shared>) -> Result<()> {
+    loop {
+        tokio::time::sleep(DAMAGE_POLL).await;
+        let columns = shared.columns.clone();
+        let damage = tokio::task::spawn_blocking(move || columns.damage()).await;
+        for (table, handles, file) in
+            damage.map_err(|_| Error::Crashed("the damage check"))?.map_err(Error::storage)?
+        {
+            shared
+                .mailbox
+                .post(move |machine| machine.distrust(table, &handles, &format!("file {file} is damaged")));
+        }
     }
 }
 
@@ -45,6 +62,8 @@ pub(super) async fn keep_compacting(shared: Arc<Shared>, pins: Pins) -> Result<(
         match tokio::task::spawn_blocking(step).await.map_err(|_| Error::Crashed("compaction"))? {
             Ok(true) => shared.mailbox.post(|_| ()),
             Ok(false) => tokio::time::sleep(COMPACTION_POLL).await,
+            // Its range is copied again, and is not compacted until then.
+            Err(tideline_columnar::Error::Damaged { .. }) => {}
             Err(error) => {
                 tracing::error!("compaction failed: {error}");
                 tokio::time::sleep(PAUSE_AFTER_FAILED_COMPACTION).await;

@@ -199,6 +199,9 @@ impl Staging<'_> {
     }
 }
 
+/// An encoded key, its timestamp and its value.
+type Entry<'a> = (&'a [u8], u64, &'a [u8]);
+
 /// A cursor over the SST files of one column family.
 struct Family {
     reader: Option<sst::Reader<File>>,
@@ -212,8 +215,7 @@ impl Family {
         Ok(family)
     }
 
-    /// The encoded key, its timestamp and the value.
-    fn current(&self) -> io::Result<Option<(&[u8], u64, &[u8])>> {
+    fn current(&self) -> io::Result<Option<Entry<'_>>> {
         let Some((versioned_key, value)) = self.reader.as_ref().and_then(sst::Reader::current) else {
             return Ok(None);
         };

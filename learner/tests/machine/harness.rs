@@ -51,7 +51,7 @@ pub struct Learner {
     answers: BTreeMap<ReadId, Result<View, ReadError>>,
     now: Duration,
     settings: Settings,
-    disks: Disks,
+    pub disks: Disks,
     dir: TempDir,
 }
 

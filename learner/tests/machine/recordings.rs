@@ -143,8 +143,8 @@ impl Recording {
         }
         let (answer, blockers) = replay.read(truth.read_ts, applied_index);
         // The log names imported files and does not carry them, so only a new snapshot could answer.
-        if self.has_before(truth.at_seq, "ingest") && answer.is_err() {
-            let error = answer.unwrap_err().to_string();
+        if let (Err(error), true) = (&answer, self.has_before(truth.at_seq, "ingest")) {
+            let error = error.to_string();
             assert!(error.contains("region") && error.contains("imported"), "{place}: {error}");
             return println!("refused {place}: {error}");
         }

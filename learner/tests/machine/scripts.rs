@@ -217,6 +217,26 @@ fn a_damaged_snapshot_is_refused_with_its_region_and_cause() {
 }
 
 #[test]
+fn a_lost_file_of_locks_stops_only_the_regions_that_had_some_until_a_snapshot() {
+    let (mut learner, mut leader, other) = joined();
+    learner.receive(leader.write(vec![prewrite(1, 1, 15)])).unwrap();
+    learner.save();
+    let files = learner.disks.transactions.clone();
+    files.create(&files.list().unwrap()[0]).unwrap().append(b"something else").unwrap();
+    let mut learner = learner.restart();
+    learner.save();
+    let mut learner = learner.restart();
+    assert_fails(
+        read(&mut learner, &[&leader], &table(1), 30),
+        &["region 1", "open transactions", "checksum"],
+    );
+    assert_eq!(read(&mut learner, &[&other], &table(2), 30), Ok(vec![(1, Some(10))]));
+    learner.receive(leader.envelope(MessageType::MsgHeartbeat, Message::default())).unwrap();
+    learner.receive_snapshot(&leader.snapshot(Leader::sst(&[good(1, 2, 20)]))).unwrap();
+    assert_eq!(read(&mut learner, &[&leader], &table(1), 30), Ok(vec![(2, Some(20))]));
+}
+
+#[test]
 fn a_malformed_message_is_refused_with_its_region_and_cause() {
     let (mut learner, mut leader, _) = joined();
     let sound = leader.write(vec![put("write", good(1, 2, 20))]);
@@ -280,6 +300,32 @@ fn rows_of_a_table_that_was_unknown_are_never_taken_for_none() {
     learner.receive_snapshot(&leader.snapshot(Leader::sst(&[good(1, 1, 10)]))).unwrap();
     answer_read_indexes(&mut learner, &[&leader]);
     assert_eq!(rows(&learner.answer(id).unwrap().unwrap(), &table(1), 30).len(), 1);
+}
+
+#[test]
+fn a_lagging_region_with_no_rows_yet_holds_back_the_collection_of_its_table() {
+    let (mut learner, mut right) = (Learner::new(STORE, &[table(1)]), Leader::new(1));
+    let (_, left) = right.split(row_key(1, 5), 3);
+    learner.receive_snapshot(&right.snapshot(Leader::sst(&[good(1, 7, 10)]))).unwrap();
+    learner.receive_snapshot(&left.snapshot(Vec::new())).unwrap();
+    assert!(read(&mut learner, &[&left, &right], &table(1), 15).is_ok());
+    assert_fails(read(&mut learner, &[&right], &table(1), 30), &["region 3"]);
+    assert_eq!(learner.machine.collect(Timestamp(25)).into_values().collect::<Vec<_>>(), [Timestamp(15)]);
+}
+
+#[test]
+fn a_late_snapshot_does_not_take_back_acknowledged_entries() {
+    let (mut learner, mut leader, _) = joined();
+    learner.receive(leader.entry(vec![0xff; 9])).unwrap();
+    let late = leader.snapshot(Leader::sst(&[good(1, 1, 10)]));
+    let mut learner = learner.restart();
+    let mut append = leader.write(vec![put("write", good(1, 2, 20))]);
+    append.message.as_mut().unwrap().commit -= 1;
+    learner.receive(append).unwrap();
+    learner.receive_snapshot(&late).unwrap();
+    learner.sent.clear();
+    learner.receive(leader.envelope(MessageType::MsgHeartbeat, Message::default())).unwrap();
+    assert_eq!(learner.sent[0].message.as_ref().unwrap().reject_hint, leader.index);
 }
 
 #[test]
