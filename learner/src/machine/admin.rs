@@ -146,8 +146,11 @@ impl Machine {
     fn commit_merge(&mut self, id: RegionId, request: CommitMergeRequest) -> Applied {
         let expected = request.source.unwrap_or_default();
         let source_id = RegionId(expected.id);
-        let unready =
-            |why: &str| Ok(Err(Failure::Here(format!("the source of a merge, region {source_id}, {why}"))));
+        let is_replaying = self.is_replaying;
+        let unready = |why: &str| match is_replaying {
+            true => Ok(Err(Failure::Early)),
+            false => Ok(Err(Failure::Here(format!("the source of a merge, region {source_id}, {why}")))),
+        };
         let Some(target) = self.state_mut(id).filter(|_| source_id != id) else {
             return unready("is its target");
         };
@@ -159,13 +162,15 @@ impl Machine {
         let carried_from = request.entries.first().map_or(commit.next(), |entry| LogIndex(entry.index));
         while let Some(source) = self.peers.get(&source_id).filter(|source| source.state.is_initialised()) {
             let (next, last) = (source.state.applied.next(), LogIndex(carried_from.0.saturating_sub(1)));
-            if next > last || last > source.log().last() || source.state.is_halted() {
+            let can_go_on = next <= last && last <= source.log().last();
+            if !can_go_on || self.apply_from_log(source_id, last, APPLY_BYTES_PER_DRIVE)? == 0 {
                 break;
             }
-            self.apply_from_log(source_id, last, APPLY_BYTES_PER_DRIVE)?;
         }
-        let Some(source) = self.state_mut(source_id).filter(|source| source.is_initialised()) else {
-            return unready("is not here");
+        let is_near =
+            |source: &&mut RegionState| source.is_initialised() && source.applied.next() >= carried_from;
+        let Some(source) = self.state_mut(source_id).filter(is_near) else {
+            return unready("is not here, or lacks entries");
         };
         let wanted = source.applied.next().0..=commit.0;
         self.apply_entries(

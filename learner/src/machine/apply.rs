@@ -27,6 +27,8 @@ pub(super) enum Failure {
     Everywhere(String),
     /// We cannot tell what it does.
     Here(String),
+    /// It builds on another region's entry, which replay may yet reach. It is tried again.
+    Early,
 }
 
 impl From<tideline_codec::Error> for Failure {
@@ -50,15 +52,16 @@ enum Mutation {
 }
 
 impl Machine {
-    /// Applies the next entries of a region's own log, up to `last` and about `max_bytes`. Returns their size.
+    /// Applies the next entries of a region's own log, up to `last` and about `max_bytes`. Returns their size,
+    /// or zero if it got nowhere.
     pub(super) fn apply_from_log(&mut self, id: RegionId, last: LogIndex, max_bytes: usize) -> Result<usize> {
         let Some(state) = self.peers.get_mut(&id).map(|peer| &mut peer.state) else { return Ok(0) };
         let entries = self.disks.log.entries(state.peer_id(), state.applied.next(), last, max_bytes);
         let entries =
             entries.inspect_err(|error| state.fault(Scope::Log, Source::Disk, error)).unwrap_or_default();
-        let bytes = entries.iter().map(|entry| entry.data.len() + 1).sum();
+        let (bytes, before) = (entries.iter().map(|entry| entry.data.len() + 1).sum(), self.applied_entries);
         self.apply_entries(id, entries.into_iter().map(Into::into))?;
-        Ok(bytes)
+        Ok(if self.applied_entries == before { 0 } else { bytes })
     }
 
     /// Applies entries in order, until one halts or removes the region.
@@ -74,9 +77,9 @@ impl Machine {
                 state.fault(Scope::Log, Source::Log, format!("entry {} came next", entry.index));
                 break;
             }
+            let before = (state.applied, state.applied_term);
             (state.applied, state.applied_term) = (LogIndex(entry.index), entry.term);
             let command = command_in(&entry).and_then(|command| check(command, state));
-            self.unsaved.applied(entry.data.len());
             let outcome = match command {
                 Ok(None) => Ok(()),
                 Ok(Some(RaftCmdRequest { admin_request: Some(admin), .. })) => self.apply_admin(id, admin)?,
@@ -85,6 +88,10 @@ impl Machine {
             };
             match (outcome, self.state_mut(id)) {
                 (Ok(()), _) | (_, None) => {}
+                (Err(Failure::Early), Some(state)) => {
+                    (state.applied, state.applied_term) = before;
+                    break;
+                }
                 (Err(Failure::Here(cause)), Some(state)) => state.fault(Scope::Log, Source::Log, cause),
                 (Err(Failure::Everywhere(cause)), _) => {
                     tracing::debug!(
@@ -93,6 +100,8 @@ impl Machine {
                     );
                 }
             }
+            self.unsaved.applied(entry.data.len());
+            self.applied_entries += 1;
         }
         Ok(())
     }

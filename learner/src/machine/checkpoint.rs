@@ -86,6 +86,7 @@ pub struct Checkpoint {
     edits: Vec<Edit>,
     transactions: OpenTransactions,
     file_name: String,
+    is_file_written: bool,
     applied: Vec<(RegionId, PeerId, LogIndex)>,
     dead_logs: Vec<PeerId>,
 }
@@ -114,7 +115,8 @@ impl Checkpoint {
         edits.extend(manifest.into_iter().map(|(key, value)| ([COLUMNS, &key].concat(), value)));
         let files = &self.disks.transactions;
         let name = (!self.transactions.regions.is_empty()).then_some(&self.file_name);
-        if let Some(name) = name {
+        // An earlier attempt may have committed its name, so a complete file is never written again.
+        if let Some(name) = name.filter(|_| !self.is_file_written) {
             let body = self.transactions.encode_to_vec();
             let mut file = files.create(name).map_err(Error::storage)?;
             let checksum = crc32fast::hash(&body).to_le_bytes();
@@ -122,6 +124,7 @@ impl Checkpoint {
                 .and_then(|()| file.append(&checksum))
                 .and_then(|()| file.sync())
                 .map_err(Error::storage)?;
+            self.is_file_written = true;
         }
         let regions = self.transactions.regions.keys().copied().collect();
         let record = name.cloned().map(|name| to_json(&TransactionsFile { name, regions }));
@@ -159,6 +162,8 @@ impl Machine {
             active: BTreeSet::new(),
             alarms: BTreeSet::new(),
             last_applied: RegionId::default(),
+            applied_entries: 0,
+            is_replaying: true,
             awaiting_schema: BTreeSet::new(),
             reads: Default::default(),
             unsaved: Unsaved::default(),
@@ -216,8 +221,7 @@ impl Machine {
 
     /// Once replay is over, a log without a peer belongs to one that died around the crash.
     fn claim_logs(&mut self) {
-        let is_replaying = |id| self.peers.get(id).is_some_and(super::Peer::has_unapplied);
-        if !self.unsaved.unclaimed_logs.is_empty() && !self.active.iter().any(is_replaying) {
+        if !self.is_replaying && !self.unsaved.unclaimed_logs.is_empty() {
             let owned: BTreeSet<PeerId> = self.peers.values().map(|peer| peer.state.peer_id()).collect();
             let unclaimed = std::mem::take(&mut self.unsaved.unclaimed_logs);
             self.unsaved.dead_logs.extend(unclaimed.into_iter().filter(|peer| !owned.contains(peer)));
@@ -246,6 +250,7 @@ impl Machine {
             edits,
             transactions: OpenTransactions { format: TRANSACTIONS_FORMAT, regions },
             file_name: format!("{:016x}-{number}.open", self.settings.nonce),
+            is_file_written: false,
             applied,
             dead_logs,
         }

@@ -34,6 +34,9 @@ impl Machine {
     /// Takes one Raft message. A stale one is dropped in silence; an error means that it was malformed.
     pub fn receive(&mut self, mut envelope: RaftMessage) -> Result<(), Rejected> {
         let address = self.address(&envelope)?;
+        if self.is_replaying {
+            return Ok(());
+        }
         let id = address.region;
         let ours = self.peers.get(&id).filter(|peer| peer.state.peer_id() == address.to);
         if envelope.is_tombstone {
@@ -51,10 +54,16 @@ impl Machine {
 
         let kind =
             envelope.message.as_ref().map(|message| (message.msg_type(), message.index, message.commit));
-        // Only a heartbeat with commit 0 says what range the region has.
-        let is_initial = matches!(kind, Some((MessageType::MsgHeartbeat, _, 0)));
-        let range = KeyRange { start: envelope.start_key.clone(), end: envelope.end_key.clone() };
-        if !self.admit(address, is_initial.then_some(range))? {
+        let range = match kind {
+            // Only a heartbeat with commit 0 says what range the region has.
+            Some((MessageType::MsgHeartbeat, _, 0)) => {
+                Some(KeyRange { start: envelope.start_key.clone(), end: envelope.end_key.clone() })
+            }
+            // Any other is for a peer that once had data. If that is lost, it must ask for a snapshot.
+            Some((MessageType::MsgHeartbeat, ..)) => Some(KeyRange::NOTHING),
+            _ => None,
+        };
+        if !self.admit(address, range)? {
             if matches!(kind, Some((MessageType::MsgAppend, index, _)) if index == SPLIT_INDEX.0) {
                 if self.early.len() == MAX_EARLY_MESSAGES {
                     self.early.pop_front();
@@ -109,7 +118,8 @@ impl Machine {
         if !self.peers.contains_key(&id) {
             let is_buried = self.tombstones.get(&id).is_some_and(|last| address.to <= *last);
             // A region that overlaps ours is most likely the child of a split that we have yet to apply.
-            let Some(range) = range.filter(|range| !is_buried && self.make_way(id, range, address.epoch))
+            let Some(range) = range
+                .filter(|range| !is_buried && (range.is_empty() || self.make_way(id, range, address.epoch)))
             else {
                 return Ok(false);
             };

@@ -25,6 +25,9 @@ impl Machine {
     pub fn consider_snapshot(&mut self, offer: &Offer) -> Result<(), Rejected> {
         let address = self.address(&offer.envelope)?;
         let (id, range) = (address.region, KeyRange::of_region(&offer.region));
+        if self.is_replaying {
+            return Err(Rejected::new(id, "the logs are still being replayed"));
+        }
         if !self.admit(address, Some(range.clone()))? {
             return Err(Rejected::new(id, "the snapshot is for a removed peer, or overlaps another region"));
         }

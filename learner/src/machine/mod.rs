@@ -119,6 +119,11 @@ pub struct Machine {
     alarms: BTreeSet<(Duration, RegionId)>,
     /// Apply starts after this region, so that one backlog cannot starve the others.
     last_applied: RegionId,
+    applied_entries: u64,
+    /// From the start until a round finds nothing that it can apply. Logs replay one after another, not in
+    /// the order in which their entries first came, so until then a region may be missing for a while. No
+    /// message is taken meanwhile: one judged by that absence could remove a peer that is still needed.
+    is_replaying: bool,
     /// Regions with rows that wait for the schema.
     awaiting_schema: BTreeSet<RegionId>,
     reads: reads::Reads,
@@ -175,7 +180,8 @@ impl Machine {
         let next_checkpoint = self.consider_checkpoint();
 
         let has_work = |id| self.peers.get(id).is_some_and(|peer| self.has_work(peer));
-        let at_once = self.active.iter().any(has_work).then_some(self.now);
+        let goes_on = self.is_replaying && !self.is_delta_full();
+        let at_once = (goes_on || self.active.iter().any(has_work)).then_some(self.now);
         let alarm = self.alarms.first().map(|(at, _)| *at);
         let wakes = [at_once, alarm, self.reads.next_deadline(), next_checkpoint];
         Ok(wakes.into_iter().flatten().fold(self.next_roll_call, Duration::min))
@@ -212,6 +218,7 @@ impl Machine {
         let after_last = order.partition_point(|id| *id <= self.last_applied);
         order.rotate_left(after_last);
         let mut budget = if self.is_delta_full() { 0 } else { APPLY_BYTES_PER_DRIVE };
+        let (could_apply, applied_before) = (budget > 0, self.applied_entries);
         for id in order {
             if let Some(peer) = self.peers.get(&id).filter(|peer| peer.has_unapplied() && budget > 0) {
                 budget = budget.saturating_sub(self.apply_from_log(id, peer.log().applicable(), budget)?);
@@ -219,6 +226,9 @@ impl Machine {
             }
         }
         self.publish_rows();
+        if could_apply && self.applied_entries == applied_before {
+            self.is_replaying = false;
+        }
         Ok(())
     }
 

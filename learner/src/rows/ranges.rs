@@ -15,6 +15,8 @@ pub(crate) struct KeyRange {
 }
 
 impl KeyRange {
+    pub(crate) const NOTHING: Self = Self { start: Bytes::from_static(&[0]), end: Bytes::from_static(&[0]) };
+
     pub(crate) fn of_region(region: &Region) -> Self {
         Self { start: region.start_key.clone(), end: region.end_key.clone() }
     }

@@ -66,7 +66,7 @@ impl Learner {
     }
 
     fn open(settings: Settings, disks: Disks, layouts: Arc<Layouts>, dir: TempDir) -> Self {
-        Self {
+        let mut learner = Self {
             machine: Machine::open(settings.clone(), disks.clone(), layouts.clone()).unwrap(),
             layouts,
             sent: Vec::new(),
@@ -77,7 +77,9 @@ impl Learner {
             settings,
             disks,
             dir,
-        }
+        };
+        learner.settle();
+        learner
     }
 
     /// Forgets everything that is not on disk, then replays.
@@ -85,9 +87,7 @@ impl Learner {
         let Self { machine, layouts, mut settings, disks, dir, answers, .. } = self;
         drop((machine, answers));
         settings.nonce += 1;
-        let mut restarted = Self::open(settings, disks, layouts, dir);
-        restarted.settle();
-        restarted
+        Self::open(settings, disks, layouts, dir)
     }
 
     /// Compacts, with all history kept, and checkpoints.

@@ -13,8 +13,8 @@ use tideline_codec::{key, region, sst};
 use tideline_proto::eraftpb::{Entry, Message, MessageType, Snapshot, SnapshotMetadata};
 use tideline_proto::metapb::{Peer, PeerRole, Region, RegionEpoch};
 use tideline_proto::raft_cmdpb::{
-    AdminCmdType, AdminRequest, BatchSplitRequest, CmdType, PutRequest, RaftCmdRequest, RaftRequestHeader,
-    Request, SplitRequest,
+    AdminCmdType, AdminRequest, BatchSplitRequest, CmdType, CommitMergeRequest, PutRequest, RaftCmdRequest,
+    RaftRequestHeader, Request, SplitRequest,
 };
 use tideline_proto::raft_serverpb::{
     RaftMessage, RaftSnapshotData, SnapshotCfFile, SnapshotChunk, SnapshotMeta,
@@ -160,10 +160,34 @@ impl Leader {
             splits: Some(splits),
             ..Default::default()
         };
-        let entry = self
-            .entry(RaftCmdRequest { admin_request: Some(admin), ..self.command(Vec::new()) }.encode_to_vec());
+        let entry = self.admin(admin);
         self.region = parent;
         (entry, Self { region: child, index: 5, log_term: 5 })
+    }
+
+    /// Takes over `source`, and returns the source's entry and then our own.
+    pub fn merge(&mut self, mut source: Self) -> [RaftMessage; 2] {
+        let prepare =
+            source.admin(AdminRequest { cmd_type: AdminCmdType::PrepareMerge.into(), ..Default::default() });
+        let epoch = source.region.region_epoch.as_mut().unwrap();
+        (epoch.version, epoch.conf_ver) = (epoch.version + 1, epoch.conf_ver + 1);
+        let merged = region::merged(&self.region, &source.region).unwrap();
+        let commit_merge = Some(CommitMergeRequest {
+            source: Some(source.region),
+            commit: source.index,
+            entries: Vec::new(),
+        });
+        let commit = self.admin(AdminRequest {
+            cmd_type: AdminCmdType::CommitMerge.into(),
+            commit_merge,
+            ..Default::default()
+        });
+        self.region = merged;
+        [prepare, commit]
+    }
+
+    fn admin(&mut self, admin: AdminRequest) -> RaftMessage {
+        self.entry(RaftCmdRequest { admin_request: Some(admin), ..self.command(Vec::new()) }.encode_to_vec())
     }
 
     pub fn reply(&self, request: &RaftMessage, reply: &Reply) -> RaftMessage {

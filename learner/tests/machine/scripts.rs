@@ -135,6 +135,22 @@ fn a_split_childs_acknowledged_log_survives_a_restart_before_any_checkpoint() {
 }
 
 #[test]
+fn a_replayed_merge_waits_for_the_split_that_made_its_source() {
+    let (mut learner, mut parent) = (Learner::new(STORE, &[table(2)]), Leader::new(2));
+    learner.receive_snapshot(&parent.snapshot(Leader::sst(&[good(2, 6, 10)]))).unwrap();
+    // The target has the lower id, so its log is replayed first.
+    let (split, mut target) = parent.split(row_key(2, 5), 1);
+    learner.receive(split).unwrap();
+    learner.save();
+    let (split, source) = parent.split(row_key(2, 7), 3);
+    for entry in [split].into_iter().chain(target.merge(source)) {
+        learner.receive(entry).unwrap();
+    }
+    let mut learner = learner.restart();
+    assert_eq!(read(&mut learner, &[&target, &parent], &table(2), 30), Ok(vec![(6, Some(10))]));
+}
+
+#[test]
 fn a_peer_left_with_uncommitted_entries_asks_for_the_commit() {
     let (mut learner, mut leader, _) = joined();
     let mut append = leader.write(vec![put("write", good(1, 2, 25))]);
@@ -266,6 +282,17 @@ fn a_commit_beyond_the_log_asks_for_a_snapshot_and_an_old_leader_gets_no_reply()
     heartbeat.message.as_mut().unwrap().term -= 1;
     learner.receive(heartbeat).unwrap();
     assert_eq!(learner.sent, []);
+}
+
+#[test]
+fn a_peer_that_was_lost_comes_back_by_a_snapshot() {
+    let (mut learner, leader) = (Learner::new(STORE, &[table(1)]), Leader::new(1));
+    learner
+        .receive(leader.envelope(MessageType::MsgHeartbeat, Message { commit: 10, ..Message::default() }))
+        .unwrap();
+    assert!(asks_for_a_snapshot(&learner));
+    learner.receive_snapshot(&leader.snapshot(Leader::sst(&[good(1, 1, 10)]))).unwrap();
+    assert_eq!(read(&mut learner, &[&leader], &table(1), 30), Ok(vec![(1, Some(10))]));
 }
 
 #[test]
