@@ -5,6 +5,7 @@
 //! version stays. The physical plan holds gated views, and is made for each run.
 
 mod names;
+pub(crate) mod overflow;
 mod passes;
 
 use std::sync::Arc;

@@ -23,6 +23,7 @@ use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 
+use super::overflow::CheckedIntegers;
 use crate::fuse::{self, FusedAggregateExec};
 use crate::scan::ScanExec;
 use crate::table::is_subquery;
@@ -62,7 +63,9 @@ impl LogicalPasses {
     pub(super) fn new() -> Self {
         let all = Optimizer::new();
         let chain = all.rules.iter().filter(|rule| CHAIN_PASSES.contains(&rule.name())).cloned().collect();
-        Self { analyzer: Analyzer::new(), all, chain: Optimizer::with_rules(chain) }
+        let mut analyzer = Analyzer::new();
+        analyzer.add_function_rewrite(Arc::new(CheckedIntegers));
+        Self { analyzer, all, chain: Optimizer::with_rules(chain) }
     }
 
     pub(super) fn optimize(&self, plan: LogicalPlan, options: &Arc<ConfigOptions>) -> Result<LogicalPlan> {

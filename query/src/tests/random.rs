@@ -1,5 +1,5 @@
 //! Seeded random tables and queries. Whatever the scan and the fused aggregate do, the answer must be that of
-//! stock DataFusion over the visible rows.
+//! stock DataFusion over the visible rows, with our rule for integer overflow.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,11 +7,13 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BinaryArray, Decimal128Array, Int64Array, RecordBatch, UInt64Array};
 use arrow::compute::{cast, interleave};
 use arrow::datatypes::DataType;
+use datafusion::execution::FunctionRegistry;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use rand::prelude::*;
 use tideline_codec::schema::{ColumnInfo, FieldType, TableInfo, TypeCode};
 
 use super::fixture::{Fixture, Outcome, READ_TS, lines};
+use crate::plan::overflow::CheckedIntegers;
 use crate::rows;
 
 const TABLE: i64 = 7;
@@ -209,7 +211,8 @@ async fn compare(
         .with_target_partitions(1)
         .set_bool("datafusion.sql_parser.parse_float_as_decimal", true)
         .set_str("datafusion.sql_parser.default_null_ordering", "nulls_min");
-    let stock = SessionContext::new_with_config(config);
+    let mut stock = SessionContext::new_with_config(config);
+    stock.register_function_rewrite(Arc::new(CheckedIntegers)).unwrap();
     stock.register_batch("t", fill(&mut rng, &fixture, &table(), most_rows)).unwrap();
     let mut outcomes = Vec::new();
     for _ in 0..queries {

@@ -252,3 +252,35 @@ fn deep_statements_are_answered_or_refused() {
     let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
     thread.spawn(move || runtime.block_on(test())).unwrap().join().unwrap();
 }
+
+#[tokio::test]
+async fn integers_never_wrap_around() {
+    let fixture = fixture(1 << 30);
+    let exact = [
+        ("select total * total * 10 from orders where total = 39999", "15999200010"),
+        ("select sum(id + 9223372036854700000) from orders where id < 2", "18446744073709400001"),
+        (
+            "select sum(id + 9223372036854700000) over () from orders where id < 2 limit 1",
+            "18446744073709400001",
+        ),
+        (
+            "select max(n - 1) from (select sum(id) as n from orders group by id + 1 having sum(id) < 4) as s",
+            "2",
+        ),
+        ("select count(*) from orders where id + 1 < (select sum(id) from orders where id < 4)", "5"),
+        ("select min(n) from (select sum(id) as n from orders union all select 2 - 0) as u", "2"),
+    ];
+    for (sql, expected) in exact {
+        assert_eq!(
+            fixture.run(sql).await.unwrap_or_else(|error| panic!("{sql}: {error}")).rows,
+            [expected],
+            "{sql}"
+        );
+    }
+    for sql in ["select 9223372036854775807 + 1", "select sum(id * 9223372036854775807) from orders"] {
+        let error = fixture.run(sql).await.err().unwrap_or_else(|| panic!("{sql} has an answer"));
+        assert_eq!(error.kind, ErrorKind::Invalid, "{sql}: {error}");
+    }
+    let fused = fixture.run("select sum(id * total + 1) from orders").await.unwrap();
+    assert!(fused.metric("packs_folded") > 0 && fused.metric("packs_widened") == 0);
+}
