@@ -86,6 +86,7 @@ impl Writer for Playground {
             Write::Unparsed { sql, error } => match Extension::parse(&sql) {
                 Some(Extension::Begin(mode)) => self.begin(mode, state).await.map(|()| 0),
                 Some(Extension::Split { table, rows }) => self.split(&database, &table, rows).await,
+                Some(Extension::Clustered(create)) => self.run(*create, &database, state).await,
                 None => Err(error),
             },
         };

@@ -59,7 +59,7 @@ const HANDLES: [(&str, [&str; 3]); 8] = [
     ("k DECIMAL(10, 2) PRIMARY KEY", ["-1.50", "0.00", "99999999.99"]),
     ("k DATE PRIMARY KEY", ["1969-12-31", "1970-01-01", "2024-02-29"]),
     ("k INT, j VARCHAR(8) DEFAULT 'j', PRIMARY KEY (k, j)", ["-1", "0", "1"]),
-    ("k VARCHAR(8), j BIGINT DEFAULT -7, PRIMARY KEY (j, k)", ["a", "ab", "b"]),
+    ("k VARCHAR(8), j BIGINT DEFAULT -7, PRIMARY KEY (j, k) CLUSTERED", ["a", "ab", "b"]),
 ];
 
 /// Queries with the lines that they must give.

@@ -1,10 +1,10 @@
-//! The two statements of TiDB's own that the MySQL parser rejects.
+//! The statements of TiDB's own that the MySQL parser rejects.
 
-use datafusion::sql::sqlparser::ast::{Expr, ObjectName};
+use datafusion::sql::sqlparser::ast::{Expr, ObjectName, Statement};
 use datafusion::sql::sqlparser::dialect::MySqlDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::Parser;
-use datafusion::sql::sqlparser::tokenizer::Token;
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use tideline_codec::schema::{ColumnInfo, FieldType, HandleKind, TableInfo, TypeCode};
 
 use super::dml::{handle_kind, record_keys};
@@ -17,6 +17,8 @@ pub enum Extension {
     Begin(Mode),
     /// `SPLIT TABLE t BY (1), (2)`, with a value for each column of the handle.
     Split { table: ObjectName, rows: Vec<Vec<Expr>> },
+    /// `CREATE TABLE` with its key marked `CLUSTERED`, which every key here is. The word is left out.
+    Clustered(Box<Statement>),
 }
 
 impl Extension {
@@ -31,6 +33,14 @@ impl Extension {
                 parser.expect_keyword(Keyword::BY).ok()?;
                 let rows = parser.parse_values(false, false).ok()?.rows;
                 Self::Split { table, rows: rows.into_iter().map(|row| row.content).collect() }
+            }
+            ("CREATE", "TABLE") => {
+                let mut tokens = Tokenizer::new(&MySqlDialect {}, sql).tokenize().ok()?;
+                let is_marker =
+                    |token: &Token| matches!(token, Token::Word(word) if word.keyword == Keyword::CLUSTERED);
+                tokens.remove(tokens.iter().rposition(is_marker)?);
+                parser = Parser::new(&MySqlDialect {}).with_tokens(tokens);
+                Self::Clustered(Box::new(parser.parse_statement().ok()?))
             }
             _ => return None,
         };
