@@ -1,5 +1,8 @@
 //! The `tideline` binary: the command line, and the wiring of the crates behind each command.
 
+mod check;
+mod cluster;
+mod detach;
 mod endpoints;
 mod http;
 mod playground;
@@ -16,7 +19,7 @@ use tracing_subscriber::EnvFilter;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// What is logged unless `RUST_LOG` says otherwise.
-const DEFAULT_LOG: &str = "warn,tideline=info,tikv_client=off";
+const DEFAULT_LOG: &str = "warn,tideline=info,tikv_client=off,rustls=error";
 
 /// A columnar analytical replica for TiKV and TiDB.
 #[derive(Parser)]
@@ -26,6 +29,10 @@ enum Command {
     Playground(playground::Args),
     /// Attach a replica to a cluster, and answer SQL over Arrow Flight SQL.
     Serve(serve::Args),
+    /// Report what attaching to a cluster would do, and change nothing.
+    Check(check::Args),
+    /// Remove a replica set's rules, peers and stores from a cluster. It needs only PD.
+    Detach(detach::Args),
     /// Run SQL on a server: one query, a script on standard input, or a shell.
     Sql(sql::Args),
 }
@@ -42,6 +49,8 @@ async fn main() {
     let outcome = match command {
         Command::Playground(args) => until_signalled(playground::run(args)).await,
         Command::Serve(args) => until_signalled(serve::run(args)).await,
+        Command::Check(args) => check::run(args).await,
+        Command::Detach(args) => detach::run(args).await,
         Command::Sql(args) => sql::run(args).await,
     };
     if let Err(error) = &outcome {

@@ -104,9 +104,11 @@ async fn start_replica(args: &Args, store: &RowStore, dir: &std::path::Path) -> 
     let listener = endpoints::listen("the replica", "127.0.0.1:0").await?;
     let config = Config {
         pd,
+        security: Default::default(),
         dir: dir.to_owned(),
         tables: "*.*".parse().map_err(anyhow::Error::msg)?,
         replica_set: "playground".parse()?,
+        replace_lost_store: false,
         advertise_addr: listener.local_addr()?.to_string(),
         memory_bytes: args.resources.storage_bytes(),
         threads: args.resources.threads(),

@@ -3,18 +3,18 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use tideline_learner::{Config, Replica, ReplicaSet, TableFilter};
+use tideline_learner::{Config, Replica, TableFilter};
 use tideline_query::Options;
 
+use crate::cluster::Cluster;
 use crate::endpoints::{self, Addresses, Listeners};
 use crate::http::{self, Readiness};
 use crate::resources::Resources;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The cluster's PD; several may be given, separated by commas
-    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', required = true)]
-    pd: Vec<String>,
+    #[command(flatten)]
+    cluster: Cluster,
     /// The data directory, which is created if it is missing
     #[arg(long)]
     dir: PathBuf,
@@ -27,9 +27,12 @@ pub struct Args {
     /// The address at which TiKV reaches --addr, if that is another
     #[arg(long, value_name = "HOST:PORT")]
     advertise_addr: Option<String>,
-    /// Replicas of one cluster each need a name of their own
-    #[arg(long, value_name = "NAME", default_value = "default")]
-    replica_set: ReplicaSet,
+    /// With TLS, the common names that may call --addr, separated by commas [default: any that the CA signed]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "cluster_ca")]
+    cluster_allowed_cn: Vec<String>,
+    /// After a lost disk: if --dir is new and the set's old store is silent, retire that store and copy again
+    #[arg(long)]
+    replace_lost_store: bool,
     #[command(flatten)]
     addresses: Addresses,
     #[command(flatten)]
@@ -47,10 +50,12 @@ pub async fn run(args: Args) -> Result<()> {
     listeners.print()?;
     let Listeners { flight, http } = listeners;
     let config = Config {
-        pd: args.pd,
+        security: args.cluster.security(args.cluster_allowed_cn)?,
+        pd: args.cluster.pd,
         dir: args.dir,
         tables: args.tables,
-        replica_set: args.replica_set,
+        replica_set: args.cluster.replica_set,
+        replace_lost_store: args.replace_lost_store,
         advertise_addr: args.advertise_addr.unwrap_or_else(|| bound.to_string()),
         memory_bytes: args.resources.storage_bytes(),
         threads: args.resources.threads(),

@@ -9,13 +9,15 @@ pub enum Error {
     /// The cluster understood and said no. Asking again will not help.
     #[error("{0}")]
     Refused(String),
-    /// PD has removed this store for good.
-    #[error("PD has removed this store from the cluster; start again with an empty data directory")]
+    /// This store has left the cluster for good, or is on its way out.
+    #[error(
+        "this replica was detached from the cluster; to attach again, start with an empty data directory"
+    )]
     StoreRemoved,
 }
 
 /// The result of a call to the cluster.
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     /// A failed call to `server`, with the innermost cause, which is the one that says what happened.

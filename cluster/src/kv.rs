@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tideline_codec::key;
+use tideline_proto::import_sstpb::import_sst_client::ImportSstClient;
 use tideline_proto::kvrpcpb::{Context, GetRequest, KeyError, ScanRequest};
 use tideline_proto::tikvpb::tikv_client::TikvClient;
+use tideline_safets::RegionId;
 use tonic::transport::Channel;
 
 use crate::retry::Retry;
@@ -52,7 +54,14 @@ impl Kv {
     /// A connection of its own to the address at which a store takes Raft messages.
     pub async fn raft_client(&self, store_id: u64) -> Result<TikvClient<Channel>> {
         let store = self.pd().store(store_id).await?;
-        store_client(if store.peer_address.is_empty() { &store.address } else { &store.peer_address })
+        let address = if store.peer_address.is_empty() { &store.address } else { &store.peer_address };
+        store_client(self.pd().security(), address)
+    }
+
+    /// A connection of its own to the import service of the store that leads a region.
+    pub async fn import_client(&self, region: RegionId) -> Result<ImportSstClient<Channel>> {
+        let store = self.pd().leader_of(region).await?;
+        Ok(ImportSstClient::new(self.pd().security().dial(&store.address)?))
     }
 
     /// The value of `key` at `read_ts`.

@@ -4,6 +4,7 @@
 //! snapshot reads to region leaders and gets past the locks that they meet. Every call retries what can
 //! pass, for a bounded time, and then says what it last saw.
 
+pub mod detach;
 mod error;
 mod kv;
 mod locks;
@@ -11,10 +12,13 @@ mod pd;
 mod retry;
 mod routing;
 pub mod rules;
+mod security;
+pub mod survey;
 mod tso;
 
 pub use error::{Error, Result};
 pub use kv::{Kv, Page};
 pub use locks::{Blocker, Fate};
 pub use pd::Pd;
+pub use security::{Security, TlsFiles};
 pub use tso::IssuedTs;

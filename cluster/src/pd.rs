@@ -9,18 +9,15 @@ use tideline_proto::metapb::{Store, StoreState};
 use tideline_proto::pdpb::pd_client::PdClient;
 use tideline_proto::pdpb::{self, ErrorType, RequestHeader, ResponseHeader, StoreStats};
 use tideline_safets::{RegionId, Timestamp};
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 
 use crate::retry::Retry;
 use crate::tso::{IssuedTs, Oracle};
-use crate::{Error, Result};
+use crate::{Error, Result, Security};
 
-pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// PD elects a new leader within a few seconds.
 pub(crate) const PD_RETRY_BUDGET: Duration = Duration::from_secs(5);
-/// A connection that answers no ping for this long is dead.
-const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 /// A handle to one cluster's PD. Clones share their connections.
 #[derive(Clone)]
@@ -34,6 +31,7 @@ pub struct Pd {
 pub(crate) struct Members {
     cluster_id: u64,
     endpoints: Vec<String>,
+    security: Security,
     leader: RwLock<Leader>,
 }
 
@@ -59,20 +57,30 @@ macro_rules! call {
 }
 
 impl Pd {
-    /// Finds the leader through any of `endpoints`, each `host:port` or a URL.
+    /// Connects to a cluster that does not use TLS.
     pub async fn connect(endpoints: &[String]) -> Result<Self> {
-        let endpoints: Vec<String> = endpoints.iter().map(|endpoint| url(endpoint)).collect();
+        Self::connect_with(endpoints, Security::default()).await
+    }
+
+    /// Finds the leader through any of `endpoints`, each `host:port` or a URL.
+    pub async fn connect_with(endpoints: &[String], security: Security) -> Result<Self> {
+        let endpoints =
+            endpoints.iter().map(|endpoint| security.url(endpoint)).collect::<Result<Vec<_>>>()?;
+        let http = security.http_client()?;
         let mut retry = Retry::within(PD_RETRY_BUDGET);
         let (cluster_id, leader) = loop {
-            match find_leader(&endpoints, None).await {
+            match find_leader(&security, &endpoints, None).await {
                 Ok(found) => break found,
                 Err(error) => retry.after(error).await?,
             }
         };
-        let members = Arc::new(Members { cluster_id, endpoints, leader: RwLock::new(leader) });
-        let http = reqwest::Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).build();
-        let http = http.map_err(|error| Error::Refused(format!("cannot make an HTTP client: {error}")))?;
+        let members = Arc::new(Members { cluster_id, endpoints, security, leader: RwLock::new(leader) });
         Ok(Self { oracle: Oracle::spawn(members.clone()), members, http })
+    }
+
+    /// How connections to and from this cluster are protected.
+    pub fn security(&self) -> &Security {
+        &self.members.security
     }
 
     /// The id of the cluster.
@@ -127,6 +135,16 @@ impl Pd {
         Ok(call!(self, get_region_by_id, GetRegionByIdRequest { region_id: id.0 })?.region)
     }
 
+    /// The store that leads a region.
+    pub(crate) async fn leader_of(&self, id: RegionId) -> Result<Store> {
+        let leader = call!(self, get_region_by_id, GetRegionByIdRequest { region_id: id.0 })?.leader;
+        let leader = leader.filter(|leader| leader.id != 0);
+        self.store(
+            leader.ok_or_else(|| Error::Unavailable(format!("PD knows no leader of region {id}")))?.store_id,
+        )
+        .await
+    }
+
     /// The regions that overlap a range of encoded keys.
     pub async fn regions(&self, start: &Bytes, end: &Bytes) -> Result<Vec<pdpb::Region>> {
         let reply = call!(
@@ -170,7 +188,7 @@ impl Members {
     pub(crate) async fn recover(&self, retry: &mut Retry, error: Error) -> Result<()> {
         retry.after(error).await?;
         let candidates = [self.endpoints.clone(), self.leader().fellows].concat();
-        if let Ok((_, leader)) = find_leader(&candidates, Some(self.cluster_id)).await {
+        if let Ok((_, leader)) = find_leader(&self.security, &candidates, Some(self.cluster_id)).await {
             *self.leader.write() = leader;
         }
         Ok(())
@@ -178,34 +196,41 @@ impl Members {
 }
 
 /// Asks all `candidates` at once, so that a dead one costs no time.
-async fn find_leader(candidates: &[String], expected_id: Option<u64>) -> Result<(u64, Leader)> {
+async fn find_leader(
+    security: &Security,
+    candidates: &[String],
+    expected_id: Option<u64>,
+) -> Result<(u64, Leader)> {
     if candidates.is_empty() {
         return Err(Error::Refused("no PD address was given".into()));
     }
-    let asked = candidates.iter().map(|url| Box::pin(ask_for_leader(url, expected_id)));
+    let asked = candidates.iter().map(|url| Box::pin(ask_for_leader(security, url, expected_id)));
     Ok(futures::future::select_ok(asked).await?.0)
 }
 
-async fn ask_for_leader(url: &str, expected_id: Option<u64>) -> Result<(u64, Leader)> {
+async fn ask_for_leader(security: &Security, url: &str, expected_id: Option<u64>) -> Result<(u64, Leader)> {
     let request = pdpb::GetMembersRequest::default();
-    let reply = answer(url, PdClient::new(dial(url)?).get_members(request)).await?.into_inner();
+    let reply = answer(url, PdClient::new(security.dial(url)?).get_members(request)).await?.into_inner();
     let cluster_id = check(reply.header.as_ref())?;
     if expected_id.is_some_and(|expected| expected != cluster_id) {
         return Err(Error::Refused(format!("PD at {url} now serves another cluster, {cluster_id}")));
     }
     let leader_url = reply.leader.and_then(|leader| leader.client_urls.into_iter().next());
     let url = leader_url.ok_or_else(|| Error::Unavailable(format!("PD at {url} has no leader")))?;
-    let client = PdClient::new(dial(&url)?).max_decoding_message_size(usize::MAX);
+    let client = PdClient::new(security.dial(&url)?).max_decoding_message_size(usize::MAX);
     let fellows = reply.members.into_iter().flat_map(|member| member.client_urls).collect();
     Ok((cluster_id, Leader { url, client, fellows }))
 }
 
 /// Waits a bounded time for PD's reply.
 pub(crate) async fn answer<T>(url: &str, call: impl Future<Output = tonic::Result<T>>) -> Result<T> {
-    let server = || format!("PD at {url}");
+    answer_of(format!("PD at {url}"), call).await
+}
+
+pub(crate) async fn answer_of<T>(server: String, call: impl Future<Output = tonic::Result<T>>) -> Result<T> {
     match tokio::time::timeout(CALL_TIMEOUT, call).await {
-        Ok(reply) => reply.map_err(|status| Error::unreachable(server(), &status)),
-        Err(elapsed) => Err(Error::unreachable(server(), &elapsed)),
+        Ok(reply) => reply.map_err(|status| Error::unreachable(server, &status)),
+        Err(elapsed) => Err(Error::unreachable(server, &elapsed)),
     }
 }
 
@@ -219,15 +244,4 @@ pub(crate) fn check(header: Option<&ResponseHeader>) -> Result<u64> {
         Ok(ErrorType::NotBootstrapped) => Err(Error::Unavailable("no TiKV has joined PD yet".into())),
         _ => Err(Error::Refused(format!("PD refused: {}", error.message))),
     }
-}
-
-pub(crate) fn url(address: &str) -> String {
-    if address.contains("://") { address.to_owned() } else { format!("http://{address}") }
-}
-
-/// A channel that connects on first use, and again after a failure.
-pub(crate) fn dial(url: &str) -> Result<Channel> {
-    let endpoint = Endpoint::from_shared(url.to_owned())
-        .map_err(|_| Error::Refused(format!("`{url}` is not an address of the form host:port")))?;
-    Ok(endpoint.connect_timeout(CONNECT_TIMEOUT).http2_keep_alive_interval(KEEP_ALIVE).connect_lazy())
 }

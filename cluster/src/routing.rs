@@ -13,9 +13,8 @@ use tideline_proto::metapb::{Peer, Region};
 use tideline_proto::tikvpb::tikv_client::TikvClient;
 use tonic::transport::Channel;
 
-use crate::pd::{dial, url};
 use crate::retry::Retry;
-use crate::{Error, Pd, Result};
+use crate::{Error, Pd, Result, Security};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// A fuller cache is emptied, and fills again with the regions in use.
@@ -147,13 +146,13 @@ impl Router {
         if let Some(client) = self.stores.lock().get(&store_id) {
             return Ok(client.clone());
         }
-        let client = store_client(&self.pd.store(store_id).await?.address)?;
+        let client = store_client(self.pd.security(), &self.pd.store(store_id).await?.address)?;
         self.stores.lock().insert(store_id, client.clone());
         Ok(client)
     }
 }
 
 /// A page of rows is bounded in count, and a row by TiKV's entry limit.
-pub(crate) fn store_client(address: &str) -> Result<TikvClient<Channel>> {
-    Ok(TikvClient::new(dial(&url(address))?).max_decoding_message_size(usize::MAX))
+pub(crate) fn store_client(security: &Security, address: &str) -> Result<TikvClient<Channel>> {
+    Ok(TikvClient::new(security.dial(address)?).max_decoding_message_size(usize::MAX))
 }

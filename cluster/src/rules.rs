@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use reqwest::Method;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tideline_codec::key;
 use tideline_proto::metapb::{Store, StoreLabel};
@@ -54,23 +55,39 @@ impl ReplicaSet {
         labels.map(|(key, value)| StoreLabel { key: key.into(), value: value.into() }).into()
     }
 
-    fn group(&self) -> String {
+    /// The set that a store belongs to, if it is a replica's.
+    pub fn of(store: &Store) -> Option<Self> {
+        label(store, SET_LABEL).filter(|_| label(store, ENGINE.0) == Some(ENGINE.1))?.parse().ok()
+    }
+
+    /// The name of its rule group.
+    pub fn group(&self) -> String {
         format!("tideline-{}", self.0)
     }
 
-    /// The range is TiDB's own for TiFlash. It leaves out index keys, and so the ingests of ADD INDEX.
-    fn rule(&self, table_id: i64) -> Value {
+    fn rules_path(&self) -> String {
+        format!("config/placement-rule/{}", self.group())
+    }
+
+    /// The rule that brings it a physical table.
+    pub fn rule(&self, table_id: i64) -> Value {
+        let [start_key, end_key] = bounds(table_id).map(hex::encode);
         let constraint = |(key, value)| json!({"key": key, "op": "in", "values": [value]});
         json!({
             "group_id": self.group(),
             "id": format!("table-{table_id}"),
             "role": "learner",
             "count": 1,
-            "start_key": hex::encode(key::encode(&key::record(table_id, &[]))),
-            "end_key": hex::encode(key::encode(&key::table_prefix(table_id.saturating_add(1)))),
+            "start_key": start_key,
+            "end_key": end_key,
             "label_constraints": [constraint(ENGINE), constraint((SET_LABEL, &self.0))],
         })
     }
+}
+
+/// A rule's encoded range is TiDB's own for TiFlash. It leaves out index keys, and so the ingests of ADD INDEX.
+pub(crate) fn bounds(table_id: i64) -> [Vec<u8>; 2] {
+    [key::record(table_id, &[]), key::table_prefix(table_id.saturating_add(1))].map(|raw| key::encode(&raw))
 }
 
 /// The value of one of a store's labels.
@@ -86,11 +103,29 @@ impl Pd {
         let bundle = json!({
             "group_id": set.group(), "group_index": GROUP_INDEX, "group_override": false, "rules": rules,
         });
-        self.http(Method::POST, &format!("config/placement-rule/{}", set.group()), Some(&bundle)).await?;
+        self.http(Method::POST, &set.rules_path(), Some(&bundle)).await?;
         Ok(())
     }
 
-    async fn http(&self, method: Method, path: &str, body: Option<&Value>) -> Result<String> {
+    pub(crate) async fn rule_count(&self, set: &ReplicaSet) -> Result<usize> {
+        #[derive(serde::Deserialize)]
+        struct Bundle {
+            rules: Option<Vec<IgnoredAny>>,
+        }
+        Ok(self.get::<Bundle>(&set.rules_path()).await?.rules.map_or(0, |rules| rules.len()))
+    }
+
+    pub(crate) async fn remove_rules(&self, set: &ReplicaSet) -> Result<()> {
+        self.http(Method::DELETE, &set.rules_path(), None).await.map(drop)
+    }
+
+    pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        let text = self.http(Method::GET, path, None).await?;
+        serde_json::from_str(&text)
+            .map_err(|error| Error::Refused(format!("cannot read PD's answer to {path}: {error}")))
+    }
+
+    pub(crate) async fn http(&self, method: Method, path: &str, body: Option<&Value>) -> Result<String> {
         let attempt = |Leader { url, .. }| {
             let request = self.http.request(method.clone(), format!("{url}/pd/api/v1/{path}"));
             let request = body.into_iter().fold(request, reqwest::RequestBuilder::json);

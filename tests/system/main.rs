@@ -2,6 +2,7 @@
 //! outside: over Flight SQL, and over TiKV's protocol where SQL cannot say what the test needs.
 
 mod bank;
+mod citizen;
 mod cli;
 mod faults;
 mod fixture;

@@ -4,12 +4,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tideline_cluster::rules::{self, ReplicaSet};
+use tideline_cluster::detach::{self, MIN_SILENCE};
+use tideline_cluster::rules::ReplicaSet;
+use tideline_cluster::survey::version_to_mirror;
 use tideline_cluster::{self as cluster, Pd};
 use tideline_proto::metapb::Store;
 use tideline_proto::pdpb::{StoreStats, TimeInterval};
 
-use super::Shared;
+use super::{Config, Shared};
 use crate::disk::{DataDir, Identity};
 use crate::{Error, Result};
 
@@ -26,7 +28,8 @@ pub(super) struct Member {
 
 impl Member {
     /// Waits for a first TiKV, then gives the directory a store id or checks the one that it has.
-    pub(super) async fn new(pd: Pd, dir: &mut DataDir, set: &ReplicaSet, address: String) -> Result<Self> {
+    pub(super) async fn new(pd: Pd, dir: &mut DataDir, config: &Config) -> Result<Self> {
+        let (set, address) = (&config.replica_set, config.advertise_addr.clone());
         let (cluster_id, replica_set) = (pd.cluster_id(), set.to_string());
         let refuse = |reason| Err(Error::Directory { dir: dir.path().to_owned(), reason });
         match &dir.identity {
@@ -47,15 +50,20 @@ impl Member {
                 tokio::time::sleep(BOOTSTRAP_POLL).await;
             }
         }
-        let version = version_to_mirror(&pd.stores().await?)?;
+        let stores = pd.stores().await?;
+        let version = version_to_mirror(&stores)?;
+        check_storage(&pd, &stores).await?;
         let id = match &dir.identity {
             Some(ours) => ours.store_id,
             None => {
+                pd.check_placement().await?;
+                make_room(&pd, config).await?;
                 let store_id = pd.allocate_id().await?;
                 dir.set_identity(Identity { cluster_id, store_id, replica_set })?;
                 store_id
             }
         };
+        check_attached(&stores, id)?;
         let store = Store {
             id,
             labels: set.labels(),
@@ -108,7 +116,9 @@ impl Member {
             ..StoreStats::default()
         };
         self.pd.store_heartbeat(stats).await?;
-        let version = version_to_mirror(&self.pd.stores().await?)?;
+        let stores = self.pd.stores().await?;
+        check_attached(&stores, self.store.id)?;
+        let version = version_to_mirror(&stores)?;
         if version != self.store.version {
             self.pd.put_store(&Store { version: version.clone(), ..self.store.clone() }).await?;
             self.store.version = version;
@@ -117,21 +127,40 @@ impl Member {
     }
 }
 
-/// The cluster's version is the lowest of its stores', ours included, and it gates TiKV's features. So we
-/// claim that of the newest TiKV.
-fn version_to_mirror(stores: &[Store]) -> Result<String> {
-    if stores.iter().any(|store| rules::label(store, "engine") == Some("tiflash_compute")) {
-        let why = "the cluster runs disaggregated TiFlash, whose compute nodes would send their queries to this replica";
-        return Err(Error::Unsupported(why.into()));
+/// Refuses a cluster whose data we cannot read. A firewall in front of TiKV's status port is no reason to.
+async fn check_storage(pd: &Pd, stores: &[Store]) -> Result<()> {
+    match pd.storage(stores).await {
+        Ok(storage) => storage.check()?,
+        Err(error) => tracing::info!("cannot rule out raftstore v2 and API v2: {error}"),
     }
-    let tikvs =
-        stores.iter().filter(|store| matches!(rules::label(store, "engine"), None | Some("" | "tikv")));
-    let versions =
-        tikvs.filter_map(|store| semver::Version::parse(store.version.trim_start_matches('v')).ok());
-    let newest = versions
-        .max()
-        .ok_or_else(|| Error::Unsupported("no TiKV in the cluster reports a version".into()))?;
-    Ok(newest.to_string())
+    Ok(())
+}
+
+/// PD would share a set's peers out among its stores, and none would hold a whole table. So a new store joins
+/// only a set that has no other.
+async fn make_room(pd: &Pd, config: &Config) -> Result<()> {
+    let set = &config.replica_set;
+    let Some(holder) = pd.stores_of(set).await?.into_iter().next() else { return Ok(()) };
+    let taken = format!("replica set {set} already has store {} at {}", holder.id, holder.address);
+    if !config.replace_lost_store {
+        return Err(Error::Unsupported(format!(
+            "{taken}. For a further replica, choose another --replica-set; if that store's disk is lost, add \
+             --replace-lost-store"
+        )));
+    }
+    tracing::info!("{taken}; retiring it if it stays silent for {MIN_SILENCE:?}");
+    if !pd.stays_silent(set, MIN_SILENCE).await? {
+        return Err(Error::Unsupported(format!("{taken}, which is still running")));
+    }
+    Ok(pd.detach(set, |step| tracing::info!("{step}")).await?)
+}
+
+/// Fails once a detach of the store has begun.
+fn check_attached(stores: &[Store], id: u64) -> Result<()> {
+    if stores.iter().any(|store| store.id == id && detach::is_fenced(store)) {
+        return Err(cluster::Error::StoreRemoved.into());
+    }
+    Ok(())
 }
 
 /// Keeps PD's rules equal to the replicated tables of the latest schema.
@@ -168,28 +197,4 @@ fn bytes_under(dir: &Path) -> u64 {
         metadata => metadata.map_or(0, |metadata| metadata.len()),
     };
     std::fs::read_dir(dir).into_iter().flatten().flatten().map(size).sum()
-}
-
-#[cfg(test)]
-mod tests {
-    use tideline_proto::metapb::StoreLabel;
-
-    use super::*;
-
-    fn store(version: &str, engine: Option<&str>) -> Store {
-        let labels = engine.map(|engine| StoreLabel { key: "engine".into(), value: engine.into() });
-        Store { version: version.into(), labels: labels.into_iter().collect(), ..Store::default() }
-    }
-
-    #[test]
-    fn we_claim_the_version_of_the_newest_tikv() {
-        let stores = [store("8.5.10", None), store("v8.5.9", None), store("9.0.0", Some("tiflash"))];
-        assert_eq!(version_to_mirror(&stores).unwrap(), "8.5.10");
-    }
-
-    #[test]
-    fn disaggregated_tiflash_is_refused() {
-        let stores = [store("8.5.0", None), store("8.5.0", Some("tiflash_compute"))];
-        assert!(version_to_mirror(&stores).unwrap_err().to_string().contains("disaggregated"));
-    }
 }

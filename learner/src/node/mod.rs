@@ -1,7 +1,9 @@
 //! A running replica: the thin shell of threads, sockets and timers around the [`Machine`].
 
 mod driver;
+mod import;
 mod membership;
+mod preview;
 mod service;
 mod snapshot;
 mod status;
@@ -15,11 +17,12 @@ use std::time::Instant;
 
 use driver::{Driver, Mailbox};
 use membership::Member;
+pub use preview::{TablePreview, preview};
 pub use snapshot::Snapshot;
 pub use status::TableStatus;
 use tasks::Tasks;
 use tideline_cluster::rules::ReplicaSet;
-use tideline_cluster::{Kv, Pd};
+use tideline_cluster::{Kv, Pd, Security};
 use tideline_columnar::Store;
 use tideline_safets::Pins;
 use tokio::net::TcpListener;
@@ -38,12 +41,16 @@ const MAX_DELTA_BYTES: usize = 128 << 20;
 pub struct Config {
     /// Any of PD's members, each as `host:port`.
     pub pd: Vec<String>,
+    /// How connections to and from the cluster are protected.
+    pub security: Security,
     /// The data directory.
     pub dir: PathBuf,
     /// The tables to keep.
     pub tables: TableFilter,
     /// The set that it belongs to.
     pub replica_set: ReplicaSet,
+    /// Whether a new data directory may take the place of the set's store, once that is seen to be silent.
+    pub replace_lost_store: bool,
     /// The `host:port` at which the cluster reaches the listener.
     pub advertise_addr: String,
     /// The bytes for cached columns and deltas together.
@@ -79,8 +86,8 @@ impl Replica {
     /// are taken on `listener`. If no TiKV has joined PD yet, this waits for one.
     pub async fn start(config: Config, listener: TcpListener) -> Result<Self> {
         let mut dir = DataDir::lock(&config.dir)?;
-        let pd = Pd::connect(&config.pd).await?;
-        let member = Member::new(pd.clone(), &mut dir, &config.replica_set, config.advertise_addr).await?;
+        let pd = Pd::connect_with(&config.pd, config.security.clone()).await?;
+        let member = Member::new(pd.clone(), &mut dir, &config).await?;
         let (kv, layouts) = (Kv::new(pd), Arc::<Layouts>::default());
         let schemas = Arc::new(Schemas::new(kv.clone(), config.tables, layouts.clone()));
         let placed = schemas.refresh().await?.replicated_ids();

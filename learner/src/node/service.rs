@@ -1,10 +1,11 @@
-//! What the cluster calls: Raft streams, snapshots and CheckLeader over gRPC, and the status pages that TiDB
-//! polls on every store labelled as TiFlash. One port serves both, and no call on it returns a row.
+//! What the cluster calls: Raft streams, snapshots, CheckLeader and imports over gRPC, and the status pages
+//! that TiDB polls on every store labelled as TiFlash. One port serves both, and no call on it returns a row.
 
 use std::sync::Arc;
 
 use axum::routing::get;
 use prost::Message;
+use tideline_proto::import_sstpb::import_sst_server::ImportSstServer;
 use tideline_proto::kvrpcpb::{
     CheckLeaderRequest, CheckLeaderResponse, StoreSafeTsRequest, StoreSafeTsResponse,
 };
@@ -16,10 +17,10 @@ use tokio::sync::Semaphore;
 use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::Shared;
+use super::import::Import;
 use crate::snapshot::{Offer, Spool};
 use crate::{Error, ReadError, Rejected, Result};
 
@@ -33,22 +34,28 @@ const BUSY_AT_SNAPSHOTS: usize = 32;
 const MAX_SNAPSHOTS: usize = 64;
 
 pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) -> Result<()> {
+    let security = shared.kv.pd().security().clone();
+    let import = ImportSstServer::new(Import(shared.kv.clone()))
+        .accept_compressed(CompressionEncoding::Gzip)
+        .max_decoding_message_size(MAX_MESSAGE_BYTES);
     let service = Service { shared, queued_bytes: Arc::new(Semaphore::new(MAX_QUEUED_BYTES as usize)) };
     let grpc = TikvServer::new(service)
         .accept_compressed(CompressionEncoding::Gzip)
         .max_decoding_message_size(MAX_MESSAGE_BYTES);
     // Any region id here would be counted as a real TiFlash replica, and draw TiDB's queries to it.
     let routes = Routes::new(grpc)
+        .add_service(import)
         .into_axum_router()
         .route("/tiflash/sync-status/{*table}", get("0\n\n"))
         .route("/tiflash/sync-schema/{*table}", get(""))
         .route("/config", get("{}"));
-    Server::builder()
+    let router = Server::builder()
         .accept_http1(true)
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
-        .add_routes(routes.into())
-        .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
+        .add_routes(routes.into());
+    security
+        .serve(router, listener)
         .await
         .map_err(|error| Error::Unsupported(format!("cannot serve the cluster: {error}")))
 }

@@ -3,7 +3,7 @@
 //! Regions in the map never overlap. Between the reports of a split's parts there can be a gap.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use tideline_codec::region;
@@ -121,7 +121,8 @@ impl Cluster {
         old.labels.retain(|label| store.labels.iter().all(|new| new.key != label.key));
         store.labels.append(&mut old.labels);
         store.labels.retain(|label| !label.value.is_empty());
-        *old = Store { state: old.state, node_state: old.node_state, ..store };
+        let Store { state, node_state, last_heartbeat, physically_destroyed, .. } = *old;
+        *old = Store { state, node_state, last_heartbeat, physically_destroyed, ..store };
         Ok(())
     }
 
@@ -158,6 +159,7 @@ impl Cluster {
     pub fn store_heartbeat(&mut self, stats: StoreStats) -> Result<(), Refusal> {
         let store = self.live_store_mut(stats.store_id)?;
         (store.stats, store.last_heartbeat) = (stats, Some(Instant::now()));
+        store.meta.last_heartbeat = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as i64;
         Ok(())
     }
 

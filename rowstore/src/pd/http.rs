@@ -1,19 +1,22 @@
-//! PD's HTTP API: placement rules and the removal of stores. Every body is JSON.
+//! PD's HTTP API: placement rules, the removal of stores, and a few figures. Every body is JSON.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::extract::{Path, RawQuery, State};
 use axum::http::StatusCode;
-use axum::routing::{delete, get, post};
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tideline_proto::metapb::{Store, StoreState};
+use serde_json::{Value, json};
+use tideline_proto::metapb::{Store, StoreLabel, StoreState};
 use tideline_proto::pdpb::ErrorType;
 
 use super::rules::{Config, Group, Role, Rule, Rules};
 use super::{Pd, Refusal};
+use crate::keys;
 
 /// Room for a group of some hundred thousand rules.
 const BODY_BYTES_MAX: usize = 64 << 20;
@@ -47,7 +50,11 @@ pub fn router(pd: Arc<Pd>) -> Router {
         .route("/api/v1/config/placement-rule/{group}", get(bundle).post(set_bundle).delete(delete_bundle))
         .route("/api/v1/regions/accelerate-schedule", post(accelerate))
         .route("/api/v1/store/{id}/limit", post(set_store_limit))
-        .route("/api/v1/store/{id}", delete(delete_store))
+        .route("/api/v1/store/{id}/label", post(set_store_labels))
+        .route("/api/v1/store/{id}", get(store).delete(delete_store))
+        .route("/api/v1/stats/region", get(region_stats))
+        .route("/api/v1/config/replicate", get(Json(json!({"enable-placement-rules": "true"}))))
+        .route("/api/v1/version", get(Json(json!({"version": "stand-in"}))))
         .fallback(StatusCode::NOT_FOUND)
         .layer(axum::extract::DefaultBodyLimit::max(BODY_BYTES_MAX))
         .with_state(pd)
@@ -173,6 +180,38 @@ async fn accelerate(State(pd): Shared) -> Reply {
 async fn set_store_limit(State(pd): Shared, Path(id): Path<u64>) -> Reply {
     pd.cluster(|cluster| cluster.store(id).map(drop)).map_err(store_failure)?;
     Ok(Json("Accepted; this PD does not limit the rate of new peers."))
+}
+
+async fn set_store_labels(State(pd): Shared, Path(id): Path<u64>, body: Bytes) -> Reply {
+    let labels: BTreeMap<String, String> = parse(&body).map_err(bad_request)?;
+    let labels = labels.into_iter().map(|(key, value)| StoreLabel { key, value }).collect();
+    pd.cluster(|cluster| cluster.put_store(Store { labels, ..cluster.store(id)?.meta.clone() }))
+        .map_err(store_failure)?;
+    Ok(Json("The store's label is updated."))
+}
+
+async fn store(State(pd): Shared, Path(id): Path<u64>) -> Reply<Value> {
+    let state = pd.state.lock();
+    state.cluster.store(id).map_err(store_failure)?;
+    let peers = state.cluster.regions_from(&[]).flat_map(|report| &report.region.peers);
+    let region_count = peers.filter(|peer| peer.store_id == id).count();
+    Ok(Json(json!({"store": {"id": id}, "status": {"region_count": region_count}})))
+}
+
+/// Counts the regions that overlap a range. Their sizes are not kept.
+async fn region_stats(State(pd): Shared, RawQuery(query): RawQuery) -> Json<Value> {
+    let bound = |name: &str| -> Vec<u8> {
+        let value = query.iter().flat_map(|query| query.split('&')).find_map(|part| part.strip_prefix(name));
+        percent_encoding::percent_decode_str(value.unwrap_or_default()).collect()
+    };
+    let (start, end) = (bound("start_key="), bound("end_key="));
+    let count = pd.cluster(|cluster| {
+        cluster
+            .regions_from(&start)
+            .take_while(|report| keys::is_before(&report.region.start_key, &end))
+            .count()
+    });
+    Json(json!({"count": count, "storage_size": 0}))
 }
 
 async fn delete_store(State(pd): Shared, Path(id): Path<u64>, RawQuery(query): RawQuery) -> Reply {
