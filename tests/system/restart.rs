@@ -78,7 +78,7 @@ async fn damaged_and_missing_files_are_never_served_and_are_copied_again() -> Re
     execute_all(&mut cluster.session().await?, &setup).await?;
     let dir = tempfile::tempdir()?;
     let scramble = |path: &Path| fs::write(path, Vec::from_iter(fs::read(path)?.iter().map(|byte| byte ^ 1)));
-    let harms: [&dyn Fn(&Path) -> io::Result<()>; 2] = [&scramble, &|path| fs::remove_file(path)];
+    let harms: [fn(&Path) -> io::Result<()>; 2] = [scramble, |path| fs::remove_file(path)];
     replica(&cluster, dir.path()).await?.stop().await?;
     for harm in harms {
         let files: Vec<_> = fs::read_dir(dir.path().join("columns"))?.collect::<io::Result<_>>()?;

@@ -109,7 +109,10 @@ impl RegionState {
                 Source::Disk => "as stored at index",
             };
             let cause = format!("region {}, {place} {}: {cause}", self.id(), self.applied);
-            tracing::warn!("not serving {scope:?} in {cause}");
+            match scope {
+                Scope::Table(table) => tracing::warn!("not serving table {table} in {cause}"),
+                Scope::AllTables | Scope::Log => tracing::warn!("not serving {cause}"),
+            }
             self.faults.push(Fault { scope, cause, is_curable: source != Source::Snapshot });
         }
     }
