@@ -215,18 +215,26 @@ impl Peer {
         ids: &mut Ids,
         effects: &mut Vec<Effect>,
     ) -> Option<Duration> {
-        let Some(leader) = self.leader().filter(|_| self.holds_uncommitted()) else {
+        let (committed, has_reader) = (self.committed(), self.rounds.wanted.is_some());
+        // A frozen region runs no round, so nothing else would bring the entry that frees it.
+        let needs_news = self.holds_uncommitted() || has_reader && self.state.is_frozen();
+        if !needs_news {
             self.rounds.notice.2.reset();
             return None;
-        };
-        let (committed, has_reader) = (self.committed(), self.rounds.wanted.is_some());
+        }
         if (self.rounds.notice.0, self.rounds.notice.1) != (committed, has_reader) {
             self.rounds.notice =
                 (committed, has_reader, if has_reader { NOTICE_FOR_A_READER } else { NOTICE });
         }
         if self.rounds.notice.2.take(now) {
-            let request = read_index::Request { id: ids.next(), read: None };
-            effects.push(Effect::send(self.read_index(leader, &request)));
+            let messages = match self.leader() {
+                Some(leader) => {
+                    vec![self.read_index(leader, &read_index::Request { id: ids.next(), read: None })]
+                }
+                // After a restart: the leader may have gone to sleep, sure that we know the commit.
+                None => self.to_voters(Extra::WakeUp),
+            };
+            effects.extend(messages.into_iter().map(Effect::send));
         }
         self.rounds.notice.2.due()
     }

@@ -7,6 +7,7 @@ use tideline_codec::read_index::Reply;
 use tideline_codec::schema::{ColumnInfo, FieldType, TableInfo, TypeCode};
 use tideline_proto::eraftpb::{Message, MessageType};
 use tideline_proto::kvrpcpb::{CheckLeaderRequest, LeaderInfo, LockInfo, ReadState};
+use tideline_proto::raft_serverpb::ExtraMessageType;
 use tideline_safets::Timestamp;
 
 use crate::harness::{DEADLINE, Learner, rows, table};
@@ -160,6 +161,11 @@ fn a_peer_left_with_uncommitted_entries_asks_for_the_commit() {
     learner.wait(Duration::from_millis(10));
     let kinds: Vec<_> = learner.sent.iter().map(|sent| sent.message.as_ref().unwrap().msg_type()).collect();
     assert_eq!(kinds, [MessageType::MsgReadIndex]);
+
+    let mut learner = learner.restart();
+    learner.wait(Duration::from_millis(10));
+    let kinds: Vec<_> = learner.sent.iter().map(|sent| sent.extra_msg.as_ref().unwrap().r#type()).collect();
+    assert_eq!(kinds, [ExtraMessageType::MsgRegionWakeUp], "with no leader known, it wakes the region");
 }
 
 #[test]
