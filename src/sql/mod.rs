@@ -10,7 +10,7 @@ mod shell;
 
 use std::io::{self, IsTerminal};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use client::Client;
 use output::Format;
@@ -66,6 +66,11 @@ impl Session {
             let number = index + 1;
             let line = line.with_context(|| format!("cannot read line {number} of the script"))?;
             let line = if number == 1 { line.trim_start_matches('\u{feff}') } else { &line };
+            // With such line ends, a comment would swallow the rest of the script.
+            ensure!(
+                !line.trim_end().contains('\r'),
+                "line {number} holds a carriage return: end lines with LF or CRLF, and write \\r in a string"
+            );
             for statement in script.push(line) {
                 let result = self.run(&statement).await;
                 match number {

@@ -77,6 +77,8 @@ async fn a_script_runs_in_one_session_and_stops_at_its_first_error() -> Result<(
     let (code, output, errors) = sql(&server, &["--format", "csv"], script).await?;
     assert_eq!((code, output.as_str()), (Some(1), "n\n1\n"));
     assert!(errors.contains("line 2") && errors.contains("missing"), "{errors}");
+    let (code, _, errors) = sql(&server, &[], "-- old Mac line ends\rDELETE FROM t;\r").await?;
+    assert!(code == Some(1) && errors.contains("carriage return"), "{errors}");
     assert_eq!(server.session().await?.integer("SELECT count(*) FROM t").await?, 4);
     server.stop().await
 }
