@@ -59,7 +59,7 @@ pub struct Config {
     pub threads: usize,
 }
 
-/// A handle to a running replica. It runs until [`Replica::stop`], or until it fails.
+/// A handle to a running replica. It runs until it fails or the process ends; the next start replays the log.
 #[derive(Clone)]
 pub struct Replica {
     kv: Kv,
@@ -147,12 +147,7 @@ impl Replica {
         Snapshot::fresh(self.clone(), deadline)
     }
 
-    /// Stops the replica. Nothing needs saving: the next start replays the log.
-    pub fn stop(&self) {
-        self.tasks.stop();
-    }
-
-    /// Waits until the replica has stopped, and says why if nobody asked it to.
+    /// Waits until the replica has failed, and says why.
     pub async fn stopped(&self) -> Result<()> {
         self.tasks.stopped().await
     }

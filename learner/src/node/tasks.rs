@@ -64,10 +64,6 @@ impl Tasks {
         self.stop.is_cancelled()
     }
 
-    pub(super) fn stop(&self) {
-        self.stop.cancel();
-    }
-
     /// Waits until the replica has been stopped and all its work has ended.
     pub(super) async fn stopped(&self) -> Result<()> {
         self.stop.cancelled().await;
