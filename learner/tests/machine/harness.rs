@@ -65,7 +65,7 @@ impl Learner {
         Self::open(Settings { store_id, nonce: 1, delta_bytes: 1 << 20, columnar }, disks, layouts, dir)
     }
 
-    fn open(settings: Settings, disks: Disks, layouts: Arc<Layouts>, dir: TempDir) -> Self {
+    pub fn open(settings: Settings, disks: Disks, layouts: Arc<Layouts>, dir: TempDir) -> Self {
         let mut learner = Self {
             machine: Machine::open(settings.clone(), disks.clone(), layouts.clone()).unwrap(),
             layouts,
