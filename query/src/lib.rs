@@ -17,6 +17,7 @@ pub mod rows;
 mod scan;
 mod session;
 mod sql;
+mod system;
 mod table;
 #[cfg(test)]
 mod tests;

@@ -1,24 +1,16 @@
-//! What the server says about its tables: `SHOW`, Flight SQL's lists, and `tideline.tables`.
+//! What the server says about its tables: `SHOW` and Flight SQL's lists.
 
-use std::sync::{Arc, LazyLock};
-
-use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, UInt64Array};
+use arrow::array::{RecordBatch, StringArray};
 use arrow::compute::filter;
 use arrow::compute::kernels::comparison::ilike;
 use arrow::datatypes::SchemaRef;
-use datafusion::datasource::memory::MemorySourceConfig;
-use datafusion::error::Result;
-use datafusion::logical_expr::TableSource;
-use datafusion::physical_plan::ExecutionPlan;
-use tideline_learner::{Catalog, TableStatus};
+use tideline_learner::Catalog;
 
 use crate::sql::Show;
-use crate::{Error, ErrorKind, rows};
+use crate::{Error, ErrorKind, rows, system};
 
 /// The name of the only catalog, as in MySQL.
 pub(crate) const CATALOG: &str = "def";
-pub(crate) const SYSTEM_DATABASE: &str = "tideline";
-pub(crate) const STATUS_TABLE: &str = "tables";
 
 /// A table that can be queried.
 pub(crate) struct Listed {
@@ -29,7 +21,7 @@ pub(crate) struct Listed {
 
 pub(crate) fn databases(catalog: &Catalog) -> Vec<String> {
     let mut names: Vec<_> = catalog.databases().map(str::to_owned).collect();
-    names.push(SYSTEM_DATABASE.into());
+    names.extend(system::all().map(|table| table.database.into()));
     names.sort();
     names.dedup();
     names
@@ -47,11 +39,11 @@ pub(crate) fn tables(catalog: &Catalog) -> impl Iterator<Item = Listed> {
         name: table.info.name.original.clone(),
         schema: rows::schema(&table.info),
     });
-    replicated.chain([Listed {
-        database: SYSTEM_DATABASE.into(),
-        name: STATUS_TABLE.into(),
-        schema: StatusTable.schema(),
-    }])
+    replicated.chain(system::all().map(|table| Listed {
+        database: table.database.into(),
+        name: table.name.into(),
+        schema: (table.schema)(),
+    }))
 }
 
 pub(crate) fn show(show: &Show, current_database: &str, catalog: &Catalog) -> Result<RecordBatch, Error> {
@@ -67,43 +59,4 @@ pub(crate) fn show(show: &Show, current_database: &str, catalog: &Catalog) -> Re
     let names = StringArray::from(names);
     let wanted = ilike(&names, &StringArray::new_scalar(like.as_deref().unwrap_or("%")))?;
     Ok(RecordBatch::try_from_iter([(heading, filter(&names, &wanted)?)])?)
-}
-
-/// `tideline.tables`: how far the replication of each table has come.
-pub(crate) struct StatusTable;
-
-impl StatusTable {
-    pub(crate) fn scan(
-        tables: &[TableStatus],
-        projection: Option<Vec<usize>>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(MemorySourceConfig::try_new_exec(&[vec![Self::batch(tables)]], Self.schema(), projection)?)
-    }
-
-    fn batch(tables: &[TableStatus]) -> RecordBatch {
-        let each = || tables.iter();
-        let columns: [(_, ArrayRef, _); _] = [
-            ("table_schema", Arc::new(StringArray::from_iter_values(each().map(|t| &t.table_schema))), false),
-            ("table_name", Arc::new(StringArray::from_iter_values(each().map(|t| &t.table_name))), false),
-            ("table_id", Arc::new(Int64Array::from_iter_values(each().map(|t| t.table_id))), false),
-            ("regions", Arc::new(UInt64Array::from_iter_values(each().map(|t| t.regions as u64))), false),
-            ("progress", Arc::new(Float64Array::from_iter_values(each().map(|t| t.progress))), false),
-            ("safe_ts", Arc::new(UInt64Array::from_iter_values(each().map(|t| t.safe_ts.0))), false),
-            (
-                "lag",
-                Arc::new(Float64Array::from_iter(each().map(|t| t.lag.map(|lag| lag.as_secs_f64())))),
-                true,
-            ),
-            ("rows", Arc::new(UInt64Array::from_iter_values(each().map(|t| t.rows))), false),
-            ("error", Arc::new(StringArray::from_iter(each().map(|t| t.error.as_deref()))), true),
-        ];
-        RecordBatch::try_from_iter_with_nullable(columns).expect("the columns have one length")
-    }
-}
-
-impl TableSource for StatusTable {
-    fn schema(&self) -> SchemaRef {
-        static SCHEMA: LazyLock<SchemaRef> = LazyLock::new(|| StatusTable::batch(&[]).schema());
-        SCHEMA.clone()
-    }
 }

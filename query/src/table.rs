@@ -6,6 +6,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::Session;
@@ -29,11 +30,11 @@ use futures::future::{try_join, try_join_all};
 use futures::{StreamExt, stream};
 use tideline_codec::schema::{HandleKind, TableInfo};
 use tideline_columnar::{HandleRange, TableId};
-use tideline_learner::{Replica, Snapshot, Table, TableStatus};
+use tideline_learner::{Replica, Snapshot, Table};
 
-use crate::listing::StatusTable;
 use crate::rows::{self, Columns, Rows};
 use crate::scan::{Filter, KeyRange, ScanExec, ScanInput};
+use crate::system::{self, SystemTable};
 use crate::{Error, ReadEngine};
 
 /// A replicated table, as of the catalog that the query was planned with.
@@ -176,7 +177,7 @@ fn filtered(
 #[async_trait]
 pub(crate) trait Source: Send + Sync {
     async fn read(&self, request: Request, threads: usize) -> Result<Arc<dyn ExecutionPlan>>;
-    async fn status(&self) -> Vec<TableStatus>;
+    async fn system(&self, table: &SystemTable) -> Result<RecordBatch, Error>;
 }
 
 /// Reads all of a query's tables at the same snapshot.
@@ -201,8 +202,8 @@ impl Source for Reader {
         request.over_views(ScanInput { views, read_ts }, threads)
     }
 
-    async fn status(&self) -> Vec<TableStatus> {
-        self.replica.tables().await
+    async fn system(&self, table: &SystemTable) -> Result<RecordBatch, Error> {
+        (table.rows)(self).await
     }
 }
 
@@ -232,7 +233,7 @@ impl<S: Source> ExtensionPlanner for ScanPlanner<S> {
     ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
         let plan = match Request::new(scan, session, context)? {
             Some(request) => self.0.read(request, session.config().target_partitions()).await?,
-            None => StatusTable::scan(&self.0.status().await, scan.projection.clone())?,
+            None => system::scan(scan, &self.0).await?,
         };
         Ok(Some(plan))
     }

@@ -19,10 +19,10 @@ use datafusion::sql::planner::SqlToRel;
 use datafusion::sql::sqlparser::ast::Statement;
 use tideline_learner::{Catalog, Table};
 
-use crate::listing::{CATALOG, STATUS_TABLE, SYSTEM_DATABASE, StatusTable};
+use crate::listing::CATALOG;
 use crate::session::SessionView;
 use crate::table::ClusterTable;
-use crate::{Error, ErrorKind, rows};
+use crate::{Error, ErrorKind, rows, system};
 
 /// The most uses of tables and views in a query, which bounds how deep `FROM a, b, c ...` makes its plan.
 const MAX_RELATIONS: usize = 256;
@@ -129,8 +129,8 @@ impl Names<'_> {
     }
 
     fn table(&self, database: &str, name: &str) -> Result<Arc<dyn TableSource>, Error> {
-        if (database, name) == (SYSTEM_DATABASE, STATUS_TABLE) {
-            return Ok(Arc::new(StatusTable));
+        if let Some(table) = system::find(database, name) {
+            return Ok(Arc::new(table));
         }
         let Some(table) = self.catalog.find(database, name) else {
             return Err(Error::new(ErrorKind::NotFound, format!("table {database}.{name} does not exist")));

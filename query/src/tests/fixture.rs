@@ -12,12 +12,13 @@ use parking_lot::Mutex;
 use tideline_codec::key::int_handle;
 use tideline_codec::schema::TableInfo;
 use tideline_columnar::{Column, ColumnId, Config, HandleRange, MemoryFiles, Store, TableId, Versions};
-use tideline_learner::{Table, TableStatus};
+use tideline_learner::Table;
 use tideline_safets::Timestamp;
 
 use crate::plan::{Planner, Tables};
 use crate::scan::ScanInput;
 use crate::sql::Statement;
+use crate::system::SystemTable;
 use crate::table::{Request, Source};
 use crate::{Error, Session};
 
@@ -50,8 +51,8 @@ impl Source for Ungated {
         request.over_views(ScanInput { read_ts: READ_TS, views }, threads)
     }
 
-    async fn status(&self) -> Vec<TableStatus> {
-        Vec::new()
+    async fn system(&self, table: &SystemTable) -> Result<RecordBatch, Error> {
+        Ok(RecordBatch::new_empty((table.schema)()))
     }
 }
 
