@@ -7,6 +7,7 @@
 //! Every parser treats its input as hostile: it returns an error, never panics, and allocates only in
 //! proportion to bytes that are really there.
 
+pub mod collation;
 pub mod datum;
 mod decimal;
 mod error;

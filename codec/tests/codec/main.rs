@@ -1,5 +1,6 @@
 //! The codec against upstream's bytes, a real TiKV's bytes, its own encoders, and damage.
 
+mod collations;
 mod damage;
 mod recordings;
 mod region;

@@ -24,7 +24,7 @@ pub fn json_lines(path: &Path) -> Vec<Value> {
     fs::read_to_string(path).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn vectors(name: &str) -> Vec<Value> {
+pub fn vectors(name: &str) -> Vec<Value> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/reference/vectors");
     if !folder.is_dir() {
         // Unlike `eprintln!`, this gets past the test harness's capture.
