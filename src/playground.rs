@@ -112,6 +112,7 @@ async fn start_replica(args: &Args, store: &RowStore, dir: &std::path::Path) -> 
         advertise_addr: listener.local_addr()?.to_string(),
         memory_bytes: args.resources.storage_bytes(),
         threads: args.resources.threads(),
+        retention: Default::default(),
     };
     Ok(Replica::start(config, listener).await?)
 }

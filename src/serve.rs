@@ -59,6 +59,7 @@ pub async fn run(args: Args) -> Result<()> {
         advertise_addr: args.advertise_addr.unwrap_or_else(|| bound.to_string()),
         memory_bytes: args.resources.storage_bytes(),
         threads: args.resources.threads(),
+        retention: Default::default(),
     };
     let options = Options {
         memory_limit: args.resources.query_bytes(),

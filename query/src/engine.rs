@@ -126,12 +126,12 @@ impl Engine {
 
     /// The catalog with every change acknowledged before the call.
     pub(crate) async fn fresh_catalog(&self) -> Result<Arc<Catalog>, Error> {
-        Ok(self.0.replica.snapshot(Instant::now() + DEFAULT_WAIT).catalog().await?)
+        Ok(self.0.replica.snapshot("a listing", Instant::now() + DEFAULT_WAIT).catalog().await?)
     }
 
-    pub(crate) async fn query(&self, query: &Query, scope: &Scope) -> Result<Answer, Error> {
-        let deadline = Instant::now() + scope.max_execution_time.unwrap_or(DEFAULT_WAIT);
-        let snapshot = self.0.replica.snapshot(deadline);
+    pub(crate) async fn query(&self, query: &Query, text: &Arc<str>, scope: &Scope) -> Result<Answer, Error> {
+        let deadline = Instant::now() + scope.settings.max_execution_time.unwrap_or(DEFAULT_WAIT);
+        let snapshot = self.0.replica.snapshot(text.clone(), deadline);
         let known = self.0.replica.catalog();
         let mut attempt = self.plan(query, scope, &known, &snapshot).await;
         // Even a failure may be the old schema's fault.
@@ -153,7 +153,7 @@ impl Engine {
                 let _pinned = &snapshot;
             })
             .boxed();
-        let deadline = scope.max_execution_time.map(|_| deadline);
+        let deadline = scope.settings.max_execution_time.map(|_| deadline);
         Ok(Answer { schema: Arc::new(schema), batches, deadline })
     }
 
@@ -171,7 +171,7 @@ impl Engine {
             return Err(Error::new(ErrorKind::Refused, message));
         }
         let (replica, snapshot) = (self.0.replica.clone(), snapshot.clone());
-        let reader = Reader { replica, snapshot, read_engine: scope.read_engine };
+        let reader = Reader { replica, snapshot, settings: scope.settings.clone() };
         let plan = self.0.planner.physical(&planned.plan, reader).await?;
         Ok((planned, plan))
     }
@@ -191,7 +191,9 @@ impl Engine {
 
     pub(crate) async fn change(&self, change: &Change, session: &mut Session) -> Result<(), Error> {
         match change {
-            Change::Set(settings) => settings.iter().for_each(|setting| setting.apply(session)),
+            Change::Set(settings) => {
+                settings.iter().try_for_each(|setting| setting.apply(&mut session.settings))?
+            }
             Change::Use(name) => session.database = listing::database(&*self.fresh_catalog().await?, name)?,
             Change::CreateView { view, replace } => {
                 let mut views = session.views.to_vec();

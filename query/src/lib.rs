@@ -7,6 +7,7 @@
 //!
 //! Rows are reached only through the learner's snapshot, one for each query.
 
+mod admin;
 mod engine;
 mod error;
 pub mod flight;
@@ -22,8 +23,10 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod writer;
+mod zone;
 
 pub use engine::{Engine, Options};
 pub use error::{Error, ErrorKind};
-pub use session::{ReadEngine, Session};
+pub use session::{InvalidValues, ReadEngine, Session, Settings};
 pub use writer::{Write, Writer};
+pub use zone::TimeZone;

@@ -6,23 +6,47 @@ use std::time::Duration;
 
 use datafusion::sql::sqlparser::ast::Statement;
 
+use crate::TimeZone;
+
 /// Where a query reads its rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ReadEngine {
     /// The columnar replica.
+    #[default]
     Replica,
     /// TiKV, at the same kind of timestamp: slow, and there for comparison.
     Rowstore,
+}
+
+/// What becomes of a stored value that Arrow cannot hold, such as a zero date or invalid UTF-8.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum InvalidValues {
+    /// The query fails.
+    #[default]
+    Error,
+    /// It reads as NULL.
+    Null,
+}
+
+/// What `SET` changes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    /// Where queries read their rows.
+    pub read_engine: ReadEngine,
+    /// How long a query may take in all. Without it, only its wait for the replica is limited.
+    pub max_execution_time: Option<Duration>,
+    /// The zone of `TIMESTAMP` values and of `NOW()`.
+    pub time_zone: TimeZone,
+    /// What becomes of values that Arrow cannot hold.
+    pub invalid_values: InvalidValues,
 }
 
 /// One client's state. Its statements that change the state run one at a time.
 pub struct Session {
     /// The database of unqualified table names, as set by `USE`.
     pub database: String,
-    /// Where queries read their rows.
-    pub read_engine: ReadEngine,
-    /// How long a query may take in all. Without it, only its wait for the replica is limited.
-    pub max_execution_time: Option<Duration>,
+    /// Its variables.
+    pub settings: Settings,
     /// Kept by the [`Writer`](crate::Writer). Queries are refused while it is set, since they could not see
     /// the transaction's own writes.
     pub in_transaction: bool,
@@ -45,8 +69,7 @@ pub(crate) struct SessionView {
 #[derive(Clone)]
 pub(crate) struct Scope {
     pub(crate) database: String,
-    pub(crate) read_engine: ReadEngine,
-    pub(crate) max_execution_time: Option<Duration>,
+    pub(crate) settings: Settings,
     pub(crate) in_transaction: bool,
     pub(crate) views: Arc<[SessionView]>,
 }
@@ -56,8 +79,7 @@ impl Session {
     pub fn new(database: impl Into<String>) -> Self {
         Self {
             database: database.into(),
-            read_engine: ReadEngine::Replica,
-            max_execution_time: None,
+            settings: Settings::default(),
             in_transaction: false,
             views: Arc::new([]),
             writer_state: None,
@@ -67,8 +89,7 @@ impl Session {
     pub(crate) fn scope(&self) -> Scope {
         Scope {
             database: self.database.clone(),
-            read_engine: self.read_engine,
-            max_execution_time: self.max_execution_time,
+            settings: self.settings.clone(),
             in_transaction: self.in_transaction,
             views: self.views.clone(),
         }

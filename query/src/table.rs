@@ -35,7 +35,7 @@ use tideline_learner::{Replica, Snapshot, Table};
 use crate::rows::{self, Columns, Rows};
 use crate::scan::{Filter, KeyRange, ScanExec, ScanInput};
 use crate::system::{self, SystemTable};
-use crate::{Error, ReadEngine};
+use crate::{Error, ReadEngine, Settings};
 
 /// A replicated table, as of the catalog that the query was planned with.
 pub(crate) struct ClusterTable {
@@ -184,13 +184,13 @@ pub(crate) trait Source: Send + Sync {
 pub(crate) struct Reader {
     pub(crate) replica: Replica,
     pub(crate) snapshot: Snapshot,
-    pub(crate) read_engine: ReadEngine,
+    pub(crate) settings: Settings,
 }
 
 #[async_trait]
 impl Source for Reader {
     async fn read(&self, request: Request, threads: usize) -> Result<Arc<dyn ExecutionPlan>> {
-        if self.read_engine == ReadEngine::Rowstore {
+        if self.settings.read_engine == ReadEngine::Rowstore {
             return request.over_rowstore(self.snapshot.clone());
         }
         let table = &request.table;

@@ -38,11 +38,13 @@ pub enum Obstacle {
     },
 }
 
-/// Checks a read of `start..end`, given the regions that overlap it, in key order.
+/// Checks a read of `start..end`, given the regions that overlap it, in key order. The replica has
+/// given up history below `horizon`.
 pub fn check<'a>(
     start: &'a [u8],
     end: &[u8],
     read_ts: Timestamp,
+    horizon: Timestamp,
     regions: impl IntoIterator<Item = Cover<'a>>,
 ) -> Result<(), Vec<Obstacle>> {
     let mut obstacles = Vec::new();
@@ -52,8 +54,9 @@ pub fn check<'a>(
         if cover.start > next {
             obstacles.push(Obstacle::Gap { start: next.to_vec() });
         }
-        if read_ts < cover.progress.oldest() {
-            obstacles.push(Obstacle::Collected { region: cover.region, oldest: cover.progress.oldest() });
+        let oldest = cover.progress.oldest().max(horizon);
+        if read_ts < oldest {
+            obstacles.push(Obstacle::Collected { region: cover.region, oldest });
         } else if read_ts > cover.progress.safe_ts() {
             obstacles.push(Obstacle::Behind { region: cover.region });
         }
@@ -78,7 +81,7 @@ mod tests {
             end: end.as_bytes(),
             progress: &progress,
         });
-        check(b"b", b"y", Timestamp(read_ts), covers)
+        check(b"b", b"y", Timestamp(read_ts), Timestamp(5), covers)
     }
 
     #[test]

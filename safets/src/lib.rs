@@ -15,6 +15,6 @@ mod progress;
 mod quantities;
 
 pub use locks::LockBounds;
-pub use pins::{Pin, Pins};
+pub use pins::{Pin, PinStatus, Pins};
 pub use progress::ReadProgress;
 pub use quantities::{LogIndex, RegionId, Timestamp};

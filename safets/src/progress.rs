@@ -45,7 +45,7 @@ impl ReadProgress {
         self.promises.retain(|(promised, _)| *promised >= index);
     }
 
-    /// The lowest readable timestamp.
+    /// The lowest timestamp that the region's snapshots held all versions for.
     pub fn oldest(&self) -> Timestamp {
         self.oldest
     }
@@ -90,13 +90,6 @@ impl ReadProgress {
         if self.confirmed_ts > self.safe_ts {
             self.safe_ts = self.safe_ts.max(locks.clear_up_to(self.confirmed_ts));
         }
-    }
-
-    /// Gives up history below `horizon`, but never past safe-ts. Returns whether `oldest` moved.
-    pub fn collect(&mut self, horizon: Timestamp) -> bool {
-        let before = self.oldest;
-        self.oldest = before.max(horizon.min(self.safe_ts));
-        self.oldest != before
     }
 }
 
@@ -160,15 +153,5 @@ mod tests {
         advanced(&mut parent, 3);
         parent.promise(LogIndex(5), Timestamp(20), false);
         assert_eq!(advanced(&mut parent.for_child(), 5), 10);
-    }
-
-    #[test]
-    fn collection_stops_at_safe_ts() {
-        let mut progress = ReadProgress::default();
-        progress.confirm(Timestamp(10));
-        advanced(&mut progress, 1);
-        assert!(progress.collect(Timestamp(99)));
-        assert!(!progress.collect(Timestamp(4)));
-        assert_eq!(progress.oldest(), Timestamp(10));
     }
 }

@@ -53,6 +53,12 @@ impl Timestamp {
         Duration::from_millis(self.0 >> Self::LOGICAL_BITS)
     }
 
+    /// The timestamp that much earlier, or zero.
+    pub fn before(self, span: Duration) -> Self {
+        let span = u64::try_from(span.as_millis() << Self::LOGICAL_BITS).unwrap_or(u64::MAX);
+        Self(self.0.saturating_sub(span))
+    }
+
     /// The timestamp just below, or zero.
     pub fn previous(self) -> Self {
         Self(self.0.saturating_sub(1))

@@ -27,6 +27,7 @@ const MAX_UNSAVED_LOG_BYTES: usize = 256 << 20;
 
 const REGION: &[u8] = b"region/";
 const TOMBSTONE: &[u8] = b"tombstone/";
+const HORIZON: &[u8] = b"horizon";
 const COLUMNS: &[u8] = b"columns/";
 /// Holds a [`TransactionsFile`], if any are open.
 const TRANSACTIONS: &[u8] = b"transactions";
@@ -151,7 +152,8 @@ impl Machine {
             columns: Arc::new(columns.map_err(Error::storage)?),
             converter: Converter::new(layouts.clone()),
             tombstones: tombstones.into_iter().map(|(id, peer)| (id, PeerId(peer))).collect(),
-            ids: rounds::Ids { nonce: settings.nonce, count: 0 },
+            ids: rounds::Ids::new(settings.nonce),
+            horizon: records(&disks, HORIZON)?.pop().unwrap_or_default(),
             settings,
             disks,
             layouts,
@@ -167,7 +169,6 @@ impl Machine {
             awaiting_schema: BTreeSet::new(),
             reads: Default::default(),
             unsaved: Unsaved::default(),
-            horizon: Default::default(),
             is_busy: false,
             next_roll_call: Duration::ZERO,
             effects: Vec::new(),
@@ -233,7 +234,7 @@ impl Machine {
         let unclaimed_logs = std::mem::take(&mut self.unsaved.unclaimed_logs);
         let next = Unsaved { cuts: number, is_writing: true, unclaimed_logs, ..Unsaved::default() };
         let Unsaved { regions, dead_logs, .. } = std::mem::replace(&mut self.unsaved, next);
-        let (mut edits, mut applied) = (Vec::new(), Vec::new());
+        let (mut edits, mut applied) = (vec![(HORIZON.to_vec(), Some(to_json(&self.horizon)))], Vec::new());
         for id in regions {
             let key = |prefix: &[u8]| [prefix, &id.0.to_be_bytes()].concat();
             let state = self.peers.get(&id).map(|peer| &peer.state).filter(|state| state.is_initialised());

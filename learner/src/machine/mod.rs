@@ -19,6 +19,7 @@ mod reads;
 mod rounds;
 mod state;
 mod transactions;
+mod window;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -29,12 +30,13 @@ use bytes::Bytes;
 pub use checkpoint::{Checkpoint, Edit, MetaStore};
 pub use log::{LogChange, LogStore, Outline, PeerId};
 use peer::{Extra, Peer};
-pub use reads::{Read, ReadId, TableProgress};
+pub use reads::{Read, ReadCounters, ReadId, TableProgress};
 pub(crate) use state::{RegionState, Scope, Source};
 use tideline_cluster::{Blocker, IssuedTs};
 use tideline_columnar::{Files, Store, View};
 use tideline_proto::raft_serverpb::RaftMessage;
 use tideline_safets::{RegionId, Timestamp};
+pub use window::Collectable;
 
 use crate::rows::{Converter, KeyRange, Layouts};
 use crate::{ReadError, Result};

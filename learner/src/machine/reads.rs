@@ -1,6 +1,6 @@
-//! Reads that wait at the gate, and the lower end of the window that they read in.
+//! Reads that wait at the gate.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tideline_cluster::{Fate, IssuedTs};
@@ -9,7 +9,7 @@ use tideline_safets::gate::{self, Cover, Obstacle};
 use tideline_safets::{RegionId, Timestamp};
 
 use super::peer::Peer;
-use super::{Effect, Machine};
+use super::{Collectable, Effect, Machine};
 use crate::ReadError;
 use crate::rows::KeyRange;
 
@@ -44,12 +44,34 @@ pub struct TableProgress {
     pub error: Option<String>,
 }
 
+/// What the gate has done since the start. A read is of one key range of one physical table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ReadCounters {
+    /// ReadIndex requests sent for readers, repeats included.
+    pub read_index_sent: u64,
+    /// ReadIndex requests sent only to learn of a commit. They carry no timestamp.
+    pub commit_notices_sent: u64,
+    /// Reads at or below safe-ts, which were served at once.
+    pub served_without_round: u64,
+    /// Reads that were served after waiting for safe-ts.
+    pub served_after_round: u64,
+    /// Reads that ended in an error.
+    pub refused: u64,
+    /// Times that a transaction in a reader's way was asked after.
+    pub locks_asked: u64,
+    /// The reads that wait now.
+    pub waiting: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Reads {
     waiting: BTreeMap<ReadId, Waiting>,
     count: u64,
     /// Some region's range has changed since the last review.
     is_reshaped: bool,
+    /// The last limits of collection, while only a new horizon or a new range can change them.
+    pub(super) collectable: Option<Collectable>,
+    counters: ReadCounters,
 }
 
 struct Waiting {
@@ -61,7 +83,7 @@ struct Waiting {
 
 impl Reads {
     pub(super) fn reshaped(&mut self) {
-        self.is_reshaped = true;
+        (self.is_reshaped, self.collectable) = (true, None);
     }
 
     pub(super) fn next_deadline(&self) -> Option<Duration> {
@@ -75,16 +97,28 @@ impl Machine {
         self.reads.count += 1;
         let id = ReadId(self.reads.count);
         if self.reads.waiting.len() < MAX_WAITING_READS {
-            self.try_read(id, read);
+            self.try_read(id, read, false);
         } else {
             let refusal = ReadError::Unavailable(format!("{MAX_WAITING_READS} reads are waiting already"));
+            self.reads.counters.refused += 1;
             self.effects.push(Effect::Answer(id, Err(refusal)));
         }
         id
     }
 
+    /// What the gate has done since the start.
+    pub fn read_counters(&self) -> ReadCounters {
+        ReadCounters {
+            read_index_sent: self.ids.rounds_sent,
+            commit_notices_sent: self.ids.notices_sent,
+            waiting: self.reads.waiting.len() as u64,
+            ..self.reads.counters
+        }
+    }
+
     /// Takes the outcome of an [`Effect::Resolve`]: the transaction's fate, unless it could not be learnt.
     pub fn resolved(&mut self, region: RegionId, start_ts: Timestamp, read_ts: IssuedTs, fate: Option<Fate>) {
+        self.reads.counters.locks_asked += 1;
         if let Some(peer) = self.peers.get_mut(&region) {
             peer.state.transactions.asked(start_ts, read_ts.get(), fate, self.now);
             self.active.insert(region);
@@ -100,10 +134,10 @@ impl Machine {
             is_reshaped || read.deadline <= now || behind.is_empty() && !*has_gap
         };
         let due: Vec<_> = self.reads.waiting.extract_if(.., is_due).collect();
-        due.into_iter().for_each(|(id, waiting)| self.try_read(id, waiting.read));
+        due.into_iter().for_each(|(id, waiting)| self.try_read(id, waiting.read, true));
     }
 
-    fn try_read(&mut self, id: ReadId, read: Read) {
+    fn try_read(&mut self, id: ReadId, read: Read, has_waited: bool) {
         let answer = match self.pass_gate(&read) {
             Ok(view) => Ok(view),
             Err(Err(error)) => Err(error),
@@ -129,6 +163,12 @@ impl Machine {
                 return;
             }
         };
+        let counters = &mut self.reads.counters;
+        match (&answer, has_waited) {
+            (Ok(_), false) => counters.served_without_round += 1,
+            (Ok(_), true) => counters.served_after_round += 1,
+            (Err(_), _) => counters.refused += 1,
+        }
         self.effects.push(Effect::Answer(id, answer));
     }
 
@@ -158,7 +198,7 @@ impl Machine {
             end: &state.region.end_key,
             progress: &state.progress,
         });
-        gate::check(&range.start, &range.end, read_ts, covers).err().unwrap_or_default()
+        gate::check(&range.start, &range.end, read_ts, self.horizon, covers).err().unwrap_or_default()
     }
 
     fn explain(&self, obstacle: &Obstacle, read: &Read) -> String {
@@ -202,30 +242,6 @@ impl Machine {
             safe_ts: states().map(|state| state.progress.safe_ts()).min().filter(|_| gap.is_none()),
             error: fault.or_else(|| failing.map(|start| self.explain_gap(start))),
         }
-    }
-
-    /// Gives up history below `horizon`. Returns how far compaction may collect each table: the next
-    /// checkpoint records the narrower windows together with anything compacted under them.
-    pub fn collect(&mut self, horizon: Timestamp) -> BTreeMap<TableId, Timestamp> {
-        self.horizon = self.horizon.max(horizon);
-        let mut tables = BTreeSet::new();
-        for (id, Peer { state, .. }) in &mut self.peers {
-            if state.progress.collect(horizon) {
-                self.unsaved.changed(*id);
-            }
-            tables.extend(state.tables.iter().copied().map(TableId));
-        }
-        let limit = |Peer { state, .. }: &Peer| {
-            // A version that is still to come must find any deletion that hides it.
-            let settled = state.transactions.oldest_raw_row().map_or(Timestamp::MAX, Timestamp::previous);
-            state.progress.oldest().min(state.progress.safe_ts()).min(settled)
-        };
-        // A region with no rows of the table counts too: it may lag, and get some.
-        let regions = |table| self.overlapping(&KeyRange::of_rows(table, &HandleRange::all()));
-        tables
-            .into_iter()
-            .map(|table| (table, regions(table).map(limit).fold(self.horizon, Timestamp::min)))
-            .collect()
     }
 }
 

@@ -51,13 +51,19 @@ enum Step {
     Answered(LogIndex),
 }
 
-/// Makes ReadIndex ids that no other request has, not even one from before a restart.
+/// Makes ReadIndex ids that no other request has, not even one from before a restart, and counts requests.
 pub(super) struct Ids {
-    pub(super) nonce: u64,
-    pub(super) count: u64,
+    nonce: u64,
+    count: u64,
+    pub(super) rounds_sent: u64,
+    pub(super) notices_sent: u64,
 }
 
 impl Ids {
+    pub(super) fn new(nonce: u64) -> Self {
+        Self { nonce, count: 0, rounds_sent: 0, notices_sent: 0 }
+    }
+
     fn next(&mut self) -> read_index::Id {
         self.count += 1;
         (u128::from(self.nonce) << 64 | u128::from(self.count)).to_be_bytes()
@@ -188,6 +194,7 @@ impl Peer {
             let voters = self.voters();
             let any_voter = voters.get(round.attempts % voters.len().max(1)).copied();
             let to = self.leader().filter(|_| round.attempts % 2 == 0).or(any_voter);
+            ids.rounds_sent += u64::from(to.is_some());
             effects.extend(to.map(|to| Effect::send(self.read_index(to, &request))));
         }
         round.resend.due()
@@ -229,6 +236,7 @@ impl Peer {
         if self.rounds.notice.2.take(now) {
             let messages = match self.leader() {
                 Some(leader) => {
+                    ids.notices_sent += 1;
                     vec![self.read_index(leader, &read_index::Request { id: ids.next(), read: None })]
                 }
                 // After a restart: the leader may have gone to sleep, sure that we know the commit.

@@ -1,6 +1,7 @@
 //! A running replica: the thin shell of threads, sockets and timers around the [`Machine`].
 
 mod driver;
+mod gc;
 mod import;
 mod membership;
 mod preview;
@@ -13,9 +14,10 @@ mod upkeep;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 
 use driver::{Driver, Mailbox};
+use gc::Gc;
+pub use gc::Retention;
 use membership::Member;
 pub use preview::{TablePreview, preview};
 pub use snapshot::Snapshot;
@@ -24,7 +26,6 @@ use tasks::Tasks;
 use tideline_cluster::rules::ReplicaSet;
 use tideline_cluster::{Kv, Pd, Security};
 use tideline_columnar::Store;
-use tideline_safets::Pins;
 use tokio::net::TcpListener;
 
 use crate::disk::DataDir;
@@ -57,6 +58,8 @@ pub struct Config {
     pub memory_bytes: usize,
     /// How many snapshots are decoded at once.
     pub threads: usize,
+    /// How long history and readers may last.
+    pub retention: Retention,
 }
 
 /// A handle to a running replica. It runs until it fails or the process ends; the next start replays the log.
@@ -66,7 +69,7 @@ pub struct Replica {
     schemas: Arc<Schemas>,
     /// There is none if it keeps no tables.
     shared: Option<Arc<Shared>>,
-    pins: Pins,
+    gc: Arc<Gc>,
     tasks: Tasks,
 }
 
@@ -111,7 +114,7 @@ impl Replica {
 
         let (tasks, columns) = (Tasks::new(), machine.columns().clone());
         let mailbox = Driver::spawn(machine, member.store_id(), kv.clone(), schemas.clone(), &tasks);
-        let (snapshots, pins) = (service::Snapshots::new(config.threads), Pins::default());
+        let (snapshots, gc) = (service::Snapshots::new(config.threads), Gc::new(config.retention));
         let shared = Arc::new(Shared {
             dir,
             kv: kv.clone(),
@@ -126,25 +129,21 @@ impl Replica {
         tasks.spawn("rule placement", membership::keep_placing(shared.clone(), config.replica_set, placed));
         tasks.spawn("the schema watch", upkeep::keep_watching_schema(shared.clone()));
         tasks.spawn("the damage check", upkeep::keep_healing(shared.clone()));
-        tasks.spawn("compaction", upkeep::keep_compacting(shared.clone(), pins.clone()));
-        Ok(Self { kv, schemas, shared: Some(shared), pins, tasks })
+        tasks.spawn("compaction", upkeep::keep_compacting(shared.clone(), gc.clone()));
+        tasks.spawn("garbage collection", gc::keep_collecting(shared.clone(), gc.clone()));
+        Ok(Self { kv, schemas, shared: Some(shared), gc, tasks })
     }
 
     /// A handle that joins nothing and keeps no table. Its snapshots can only read the row store.
     pub async fn without_tables(pd: &[String]) -> Result<Self> {
         let kv = Kv::new(Pd::connect(pd).await?);
         let schemas = Arc::new(Schemas::new(kv.clone(), TableFilter::default(), Arc::default()));
-        Ok(Self { kv, schemas, shared: None, pins: Pins::default(), tasks: Tasks::new() })
+        Ok(Self { kv, schemas, shared: None, gc: Gc::new(Retention::default()), tasks: Tasks::new() })
     }
 
     /// The latest schema that the replica has seen. It is good for planning; [`Snapshot::view`] checks it.
     pub fn catalog(&self) -> Arc<Catalog> {
         self.schemas.latest()
-    }
-
-    /// Starts a read that sees every commit acknowledged before this call, or fails by `deadline`.
-    pub fn snapshot(&self, deadline: Instant) -> Snapshot {
-        Snapshot::fresh(self.clone(), deadline)
     }
 
     /// Waits until the replica has failed, and says why.

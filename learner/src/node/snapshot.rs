@@ -7,13 +7,14 @@ use bytes::Bytes;
 use futures::future::{BoxFuture, Shared};
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
+use parking_lot::Mutex;
 use tideline_cluster::IssuedTs;
 use tideline_codec::key;
 use tideline_columnar::{HandleRange, TableId, View};
 use tideline_safets::{Pin, Timestamp};
 
 use super::Replica;
-use crate::machine::Read;
+use crate::machine::{Read, ReadCounters};
 use crate::rows::KeyRange;
 use crate::{Catalog, ReadError, Table};
 
@@ -26,15 +27,43 @@ pub struct Snapshot {
     deadline: Instant,
     pinned: Later<(IssuedTs, Arc<Pin>)>,
     catalog: Later<Arc<Catalog>>,
+    waits: Arc<Mutex<Waits>>,
+}
+
+/// The time spent at the gate. Waits that overlap count once.
+#[derive(Default)]
+struct Waits {
+    total: Duration,
+    last_ended: Option<Instant>,
+}
+
+impl Waits {
+    fn ended(&mut self, began: Instant) {
+        let now = Instant::now();
+        self.total += now - self.last_ended.replace(now).map_or(began, |last| last.max(began));
+    }
+}
+
+impl Replica {
+    /// Starts a read that sees every commit acknowledged before this call, or fails by `deadline`. Its pin is
+    /// listed under `owner`.
+    pub fn snapshot(&self, owner: impl Into<Arc<str>>, deadline: Instant) -> Snapshot {
+        Snapshot::fresh(self.clone(), owner.into(), deadline)
+    }
+
+    /// What the gate has done since the start.
+    pub async fn read_counters(&self) -> ReadCounters {
+        let Some(shared) = &self.shared else { return ReadCounters::default() };
+        shared.mailbox.call(|machine| machine.read_counters()).await.unwrap_or_default()
+    }
 }
 
 impl Snapshot {
-    /// A read that sees every commit acknowledged before now.
-    pub(super) fn fresh(replica: Replica, deadline: Instant) -> Self {
+    fn fresh(replica: Replica, owner: Arc<str>, deadline: Instant) -> Self {
         let ours = replica.clone();
         let pinned = by(deadline, "PD gave no timestamp", async move {
             let read_ts = ours.kv.pd().timestamp().await?;
-            Ok((read_ts, Arc::new(ours.pins.pin(read_ts.get()))))
+            Ok((read_ts, Arc::new(ours.gc.pin(read_ts.get(), owner))))
         });
         let (ours, timestamp) = (replica.clone(), pinned.clone());
         let catalog = by(deadline, "the schema could not be read from TiKV", async move {
@@ -42,7 +71,12 @@ impl Snapshot {
         });
         // Both round trips pass while the caller plans.
         replica.tasks.runtime.spawn(catalog.clone());
-        Self { replica, deadline, pinned, catalog }
+        Self { replica, deadline, pinned, catalog, waits: Arc::default() }
+    }
+
+    /// How long its views have waited at the gate so far, refused ones included.
+    pub fn gate_wait(&self) -> Duration {
+        self.waits.lock().total
     }
 
     /// The timestamp that every answer from this snapshot is true at.
@@ -71,7 +105,10 @@ impl Snapshot {
         let gate = async {
             let read_ts = self.pinned.clone().await?.0;
             let read = Read { table: physical, handles, read_ts, deadline: Duration::ZERO };
-            shared.mailbox.read(read, self.deadline).await
+            let began = Instant::now();
+            let view = shared.mailbox.read(read, self.deadline).await;
+            self.waits.lock().ended(began);
+            view
         };
         // A changed definition explains any refusal, and a dropped table's regions may never come.
         let ((), view) = tokio::try_join!(self.check_definition(table), gate.map(Ok))?;

@@ -87,7 +87,7 @@ impl Replica {
     /// Returns once a fresh read has got through on each table that is replicated now, or it was dropped.
     pub async fn readable(&self) {
         let catalog = loop {
-            match self.snapshot(Instant::now() + READ_PATIENCE).catalog().await {
+            match self.snapshot("the readiness check", Instant::now() + READ_PATIENCE).catalog().await {
                 Ok(catalog) => break catalog,
                 Err(_) => tokio::time::sleep(PAUSE_BETWEEN_READS).await,
             }
@@ -102,7 +102,7 @@ impl Replica {
     }
 
     async fn try_reading(&self, table_id: i64) -> Result<(), ReadError> {
-        let snapshot = self.snapshot(Instant::now() + READ_PATIENCE);
+        let snapshot = self.snapshot("the readiness check", Instant::now() + READ_PATIENCE);
         let catalog = snapshot.catalog().await?;
         let Some(table) = catalog.table_by_id(table_id).filter(|table| table.replicated) else {
             return Ok(());

@@ -1,19 +1,16 @@
-//! Work that no message or read asks for: noticing DDL and damage, following the cluster's GC, and compacting.
+//! Work that no message or read asks for: noticing DDL and damage, and compacting.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use tideline_safets::{Pins, Timestamp};
+use std::time::Duration;
 
 use super::Shared;
+use super::gc::Gc;
 use crate::{Error, Result};
 
 /// A read notices DDL at once. This is for a new table's copy to start without one.
 const SCHEMA_POLL: Duration = Duration::from_secs(1);
 const DAMAGE_POLL: Duration = Duration::from_secs(1);
 const COMPACTION_POLL: Duration = Duration::from_secs(1);
-/// TiDB moves the safe point every ten minutes.
-const SAFE_POINT_POLL: Duration = Duration::from_secs(10);
 const PAUSE_AFTER_FAILED_COMPACTION: Duration = Duration::from_secs(60);
 
 pub(super) async fn keep_watching_schema(shared: Arc<Shared>) -> Result<()> {
@@ -44,21 +41,10 @@ pub(super) async fn keep_healing(shared: Arc<Shared>) -> Result<()> {
     }
 }
 
-pub(super) async fn keep_compacting(shared: Arc<Shared>, pins: Pins) -> Result<()> {
-    let (mut collectable, mut next_poll) = (Arc::default(), Instant::now());
-    let mut safe_point = Timestamp::ZERO;
+pub(super) async fn keep_compacting(shared: Arc<Shared>, gc: Arc<Gc>) -> Result<()> {
     loop {
-        if Instant::now() >= next_poll {
-            // The heartbeat reports an unreachable PD, and the last safe point still holds.
-            safe_point = shared.kv.pd().gc_safe_point().await.unwrap_or(safe_point);
-            let horizon = pins.collectable(safe_point);
-            let Ok(limits) = shared.mailbox.call(move |machine| machine.collect(horizon)).await else {
-                return Ok(());
-            };
-            (collectable, next_poll) = (Arc::new(limits), Instant::now() + SAFE_POINT_POLL);
-        }
-        let (columns, limits) = (shared.columns.clone(), collectable.clone());
-        let step = move || columns.compact(&|table| limits.get(&table).copied().unwrap_or_default());
+        let (columns, collectable) = (shared.columns.clone(), gc.collectable());
+        let step = move || columns.compact(&|table| collectable.limit(table));
         match tokio::task::spawn_blocking(step).await.map_err(|_| Error::Crashed("compaction"))? {
             Ok(true) => shared.mailbox.post(|_| ()),
             Ok(false) => tokio::time::sleep(COMPACTION_POLL).await,

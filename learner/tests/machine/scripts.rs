@@ -343,7 +343,10 @@ fn a_lagging_region_with_no_rows_yet_holds_back_the_collection_of_its_table() {
     learner.receive_snapshot(&left.snapshot(Vec::new())).unwrap();
     assert!(read(&mut learner, &[&left, &right], &table(1), 15).is_ok());
     assert_fails(read(&mut learner, &[&right], &table(1), 30), &["region 3"]);
-    assert_eq!(learner.machine.collect(Timestamp(25)).into_values().collect::<Vec<_>>(), [Timestamp(15)]);
+    assert_eq!(
+        learner.machine.collect(Timestamp(25)).limit(tideline_columnar::TableId(table(1).id)),
+        Timestamp(15)
+    );
 }
 
 #[test]
@@ -369,5 +372,5 @@ fn a_read_below_the_collected_history_is_refused_also_after_a_restart() {
     learner.save();
     let mut learner = learner.restart();
     assert_fails(read(&mut learner, &[&leader], &table(1), 24), &["too old", "region 1", "25"]);
-    assert_eq!(read(&mut learner, &[], &table(1), 25), Ok(vec![(1, Some(10))]));
+    assert_eq!(read(&mut learner, &[&leader], &table(1), 25), Ok(vec![(1, Some(10))]));
 }

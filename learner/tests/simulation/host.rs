@@ -13,7 +13,7 @@ use serde_json::Value;
 use tideline_cluster::{Blocker, Fate, IssuedTs};
 use tideline_codec::key;
 use tideline_columnar::{Config, HandleRange, TableId, View};
-use tideline_learner::machine::{Checkpoint, Effect, Machine, Read, ReadId, Settings};
+use tideline_learner::machine::{Checkpoint, Collectable, Effect, Machine, Read, ReadId, Settings};
 use tideline_learner::snapshot::{Offer, Spool, StagedSnapshot};
 use tideline_learner::{Layouts, ReadError, Rejected};
 use tideline_proto::metapb::Region;
@@ -69,7 +69,7 @@ pub struct Process {
     started: Duration,
     pins: Pins,
     readers: BTreeMap<ReadId, (Query, Pin)>,
-    collectable: BTreeMap<TableId, Timestamp>,
+    collectable: Collectable,
     /// For the world to take, once it has checked them against the disks.
     pub outbox: Vec<RaftMessage>,
     pub answers: Vec<Answer>,
@@ -95,7 +95,7 @@ impl Process {
             started: env.now,
             pins: Pins::default(),
             readers: BTreeMap::new(),
-            collectable: BTreeMap::new(),
+            collectable: Collectable::default(),
             outbox: Vec::new(),
             answers: Vec::new(),
         }
@@ -267,9 +267,7 @@ impl Process {
     }
 
     fn compact(&mut self, env: &mut Environment) {
-        let step = |own: &mut Self| {
-            own.machine.columns().compact(&|table| own.collectable.get(&table).copied().unwrap_or_default())
-        };
+        let step = |own: &mut Self| own.machine.columns().compact(&|table| own.collectable.limit(table));
         if self.with_disk(Seen::FailedCompaction, env, step) == Some(true) {
             env.saw(Seen::Compaction);
             self.call(env);
@@ -286,7 +284,7 @@ impl Process {
         let (read_ts, deadline) = (IssuedTs::vouch_for(Timestamp(query.read_ts)), deadline - self.started);
         env.trace(format_args!("{query:?} begins"));
         let id = self.call(env).read(Read { table: TableId(query.table), handles, read_ts, deadline });
-        self.readers.insert(id, (query, self.pins.pin(read_ts.get())));
+        self.readers.insert(id, (query, self.pins.pin(read_ts.get(), "a reader".into(), Duration::ZERO)));
     }
 
     fn answered(&mut self, id: ReadId, answer: Result<View, ReadError>, env: &mut Environment) {

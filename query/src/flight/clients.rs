@@ -19,7 +19,7 @@ use tonic::transport::server::Connected;
 use tonic::{Request, Response, Status};
 
 use super::Token;
-use crate::sql::Statement;
+use crate::sql::Parsed;
 use crate::{Error, ErrorKind, Options, Session};
 
 /// The most sessions. At the limit the one longest without a connection ends, or else new ones are refused.
@@ -34,11 +34,11 @@ const COOKIE: &str = "arrow_flight_session_id";
 pub(super) struct Client {
     token: Token,
     pub(super) session: tokio::sync::Mutex<Session>,
-    prepared: Mutex<HashMap<Token, Arc<Statement>>>,
+    prepared: Mutex<HashMap<Token, Arc<Parsed>>>,
 }
 
 impl Client {
-    pub(super) fn keep(&self, statement: Arc<Statement>) -> Result<Token, Error> {
+    pub(super) fn keep(&self, statement: Arc<Parsed>) -> Result<Token, Error> {
         let mut prepared = self.prepared.lock();
         if prepared.len() >= MAX_PREPARED {
             let message = format!("this session has {MAX_PREPARED} prepared statements; close some");
@@ -49,7 +49,7 @@ impl Client {
         Ok(token)
     }
 
-    pub(super) fn prepared(&self, handle: &[u8]) -> Result<Arc<Statement>, Error> {
+    pub(super) fn prepared(&self, handle: &[u8]) -> Result<Arc<Parsed>, Error> {
         Token::parse(handle).and_then(|token| self.prepared.lock().get(&token).cloned()).ok_or_else(|| {
             Error::new(ErrorKind::NotFound, "the prepared statement was closed, or its session has ended")
         })
@@ -138,7 +138,7 @@ impl Clients {
             entries.remove(&oldest);
         }
         let mut session = Session::new(&self.options.default_database);
-        session.read_engine = self.options.read_engine;
+        session.settings.read_engine = self.options.read_engine;
         let session = session.into();
         let client = Arc::new(Client { token: Token::random(), session, prepared: Mutex::default() });
         entries.insert(client.token, Entry { client: client.clone(), named_at: None });

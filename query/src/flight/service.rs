@@ -21,6 +21,7 @@ use datafusion::sql::sqlparser::ast;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use prost::Message;
+use tonic::metadata::{KeyAndValueRef, MetadataMap};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::clients::{Client, Clients};
@@ -28,7 +29,8 @@ use super::encode::{self, Messages};
 use super::metadata;
 use super::tickets::Tickets;
 use crate::engine::Answer;
-use crate::sql::Statement;
+use crate::session::Scope;
+use crate::sql::{Parsed, Setting, Statement, setting};
 use crate::{Engine, Error, ErrorKind, Write, Writer};
 
 const CREATE_PREPARED: &str = "CreatePreparedStatement";
@@ -62,8 +64,20 @@ impl Service {
             engine: self.engine.clone(),
             writer: self.writer.clone(),
             client: self.clients.of(request)?,
+            overrides: overrides(request.metadata())?,
         })
     }
+}
+
+/// The headers that name a variable, with hyphens for its underscores if need be.
+fn overrides(headers: &MetadataMap) -> Result<Arc<[Setting]>, Error> {
+    let setting = |header| match header {
+        KeyAndValueRef::Ascii(name, value) => {
+            Setting::new(&name.as_str().replace('-', "_"), Some(&String::from_utf8_lossy(value.as_bytes())))
+        }
+        KeyAndValueRef::Binary(..) => Ok(None),
+    };
+    headers.iter().filter_map(|header| setting(header).transpose()).collect()
 }
 
 /// One call, whose methods run on the engine's threads.
@@ -72,13 +86,21 @@ struct Call {
     engine: Engine,
     writer: Option<Arc<dyn Writer>>,
     client: Arc<Client>,
+    /// What its headers set, for this call alone.
+    overrides: Arc<[Setting]>,
 }
 
 impl Call {
+    async fn scope(&self) -> Result<Scope, Error> {
+        let mut scope = self.client.session.lock().await.scope();
+        self.overrides.iter().try_for_each(|setting| setting.apply(&mut scope.settings))?;
+        Ok(scope)
+    }
+
     /// The query path, which takes any statement.
     async fn query(self, command: Command) -> Result<(SchemaRef, Messages), Error> {
         let answer = match command {
-            Command::CommandStatementQuery(query) => self.answer(&Statement::parse(&query.query)?).await?,
+            Command::CommandStatementQuery(query) => self.answer(&Parsed::new(&query.query)?).await?,
             Command::CommandPreparedStatementQuery(query) => {
                 self.answer(&*self.client.prepared(&query.prepared_statement_handle)?).await?
             }
@@ -87,18 +109,19 @@ impl Call {
         Ok(encode::start(&self.engine, answer))
     }
 
-    async fn answer(&self, statement: &Statement) -> Result<Answer, Error> {
-        match statement {
+    async fn answer(&self, parsed: &Parsed) -> Result<Answer, Error> {
+        match &parsed.statement {
             Statement::Query(query) => {
-                let scope = self.client.session.lock().await.scope();
-                self.engine.query(query, &scope).await
+                let scope = self.scope().await?;
+                self.engine.query(query, &parsed.text, &scope).await
             }
             Statement::Show(show) => {
-                let scope = self.client.session.lock().await.scope();
+                let scope = self.scope().await?;
                 Ok(self.engine.show(show, &scope).await?.into())
             }
+            Statement::Admin(admin) => admin.run(&self.engine, &self.scope().await?).await,
             Statement::Change(_) | Statement::Write(_) => {
-                let rows = self.execute(statement).await?;
+                let rows = self.execute(parsed).await?;
                 let count: ArrayRef = Arc::new(Int64Array::from(vec![rows]));
                 let mut batch = RecordBatch::try_from_iter([(ROWS_AFFECTED, count)])?;
                 batch.schema_metadata_mut().insert(ROWS_AFFECTED.into(), rows.to_string());
@@ -110,7 +133,7 @@ impl Call {
     /// The update path.
     async fn update(self, command: Command) -> Result<i64, Error> {
         match command {
-            Command::CommandStatementUpdate(update) => self.execute(&Statement::parse(&update.query)?).await,
+            Command::CommandStatementUpdate(update) => self.execute(&Parsed::new(&update.query)?).await,
             Command::CommandPreparedStatementUpdate(update) => {
                 self.execute(&*self.client.prepared(&update.prepared_statement_handle)?).await
             }
@@ -121,9 +144,9 @@ impl Call {
         }
     }
 
-    async fn execute(&self, statement: &Statement) -> Result<i64, Error> {
-        match statement {
-            Statement::Query(_) | Statement::Show(_) => {
+    async fn execute(&self, parsed: &Parsed) -> Result<i64, Error> {
+        match &parsed.statement {
+            Statement::Query(_) | Statement::Show(_) | Statement::Admin(_) => {
                 Err(Error::invalid("this statement returns rows: send it as a query, not as an update"))
             }
             Statement::Change(change) => {
@@ -141,16 +164,17 @@ impl Call {
     }
 
     async fn prepare(self, sql: String) -> Result<ActionCreatePreparedStatementResult, Error> {
-        let statement = Statement::parse(&sql)?;
-        let scope = self.client.session.lock().await.scope();
+        let parsed = Parsed::new(&sql)?;
+        let scope = self.scope().await?;
         // An empty schema tells JDBC to take the update path.
-        let dataset_schema = match &statement {
+        let dataset_schema = match &parsed.statement {
             Statement::Query(query) => ipc_schema(&*self.engine.describe(query, &scope).await?)?,
             Statement::Show(show) => ipc_schema(&self.engine.show(show, &scope).await?.schema())?,
+            Statement::Admin(admin) => ipc_schema(&admin.schema())?,
             Statement::Change(_) | Statement::Write(_) => Bytes::new(),
         };
         Ok(ActionCreatePreparedStatementResult {
-            prepared_statement_handle: self.client.keep(Arc::new(statement))?.to_string().into(),
+            prepared_statement_handle: self.client.keep(Arc::new(parsed))?.to_string().into(),
             dataset_schema,
             parameter_schema: Bytes::new(),
         })
@@ -160,9 +184,7 @@ impl Call {
 fn read_only(write: &Write) -> Error {
     match write {
         Write::Unparsed { error, .. } => error.clone(),
-        Write::Parsed(statement) if matches!(**statement, ast::Statement::Set(_)) => {
-            Error::invalid("unknown setting: there are read_engine and max_execution_time")
-        }
+        Write::Parsed(statement) if matches!(**statement, ast::Statement::Set(_)) => setting::unknown(),
         Write::Parsed(_) => Error::new(
             ErrorKind::Refused,
             "this replica is read-only and runs only queries; send writes to TiDB",

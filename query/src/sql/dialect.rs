@@ -21,7 +21,7 @@ const MAX_CHAIN_TOKENS: usize = 4096;
 const MAX_QUERY_BLOCKS: usize = 512;
 
 /// The tokens of a statement whose depth is within bounds.
-pub(super) struct Text(Vec<TokenWithSpan>);
+pub(super) struct Text(pub(super) Vec<TokenWithSpan>);
 
 impl Text {
     pub(super) fn new(sql: &str) -> Result<Self, Error> {

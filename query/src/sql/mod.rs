@@ -3,18 +3,33 @@
 //! Only queries ever reach DataFusion, so its own DDL, `COPY` and `SET` cannot be called.
 
 mod dialect;
-mod setting;
+pub(crate) mod setting;
+mod show;
 
-use datafusion::sql::sqlparser::ast::{
-    self, CreateView, ObjectName, ObjectType, ShowStatementFilter, ShowStatementFilterPosition,
-    ShowStatementOptions, Use,
-};
+use std::sync::Arc;
+
+use datafusion::sql::sqlparser::ast::{self, CreateView, ObjectName, ObjectType, Use};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 use self::dialect::Text;
 pub(crate) use self::setting::Setting;
+pub(crate) use self::show::Show;
+use crate::admin::Admin;
 use crate::plan::Query;
 use crate::session::SessionView;
 use crate::{Error, Write};
+
+/// A statement with its text.
+pub(crate) struct Parsed {
+    pub(crate) text: Arc<str>,
+    pub(crate) statement: Statement,
+}
+
+impl Parsed {
+    pub(crate) fn new(sql: &str) -> Result<Self, Error> {
+        Ok(Self { text: sql.into(), statement: Statement::parse(sql)? })
+    }
+}
 
 /// One statement.
 pub(crate) enum Statement {
@@ -22,16 +37,12 @@ pub(crate) enum Statement {
     Query(Box<Query>),
     /// A listing of the catalog.
     Show(Show),
+    /// `ADMIN ...`.
+    Admin(Admin),
     /// A change to the session.
     Change(Change),
     /// Anything else.
     Write(Write),
-}
-
-/// A listing of the catalog, with an optional `LIKE` pattern.
-pub(crate) enum Show {
-    Databases { like: Option<String> },
-    Tables { database: Option<String>, like: Option<String> },
 }
 
 /// A change to the session.
@@ -46,25 +57,24 @@ impl Statement {
     /// Parses one statement in the MySQL dialect.
     pub(crate) fn parse(sql: &str) -> Result<Self, Error> {
         let text = Text::new(sql)?;
+        if let [first, rest @ ..] = &text.0[..]
+            && is_word(first, "ADMIN")
+        {
+            return Admin::parse(rest).map(Self::Admin);
+        }
         let statement = match text.parse() {
             Ok(statement) => statement,
             Err(error) => return Ok(Self::Write(Write::Unparsed { sql: sql.to_owned(), error })),
         };
+        if let Some(show) = show::parse(&statement)? {
+            return Ok(Self::Show(show));
+        }
         Ok(match statement {
             ast::Statement::Explain { statement, .. } if !matches!(*statement, ast::Statement::Query(_)) => {
                 return Err(Error::unsupported("EXPLAIN takes only a query"));
             }
             ast::Statement::Query(_) | ast::Statement::Explain { .. } => {
                 Self::Query(Box::new(Query::new(text.for_planner(statement)?, text.aliases())))
-            }
-            ast::Statement::ShowDatabases { show_options, .. }
-            | ast::Statement::ShowSchemas { show_options, .. } => {
-                Self::Show(Show::Databases { like: like_pattern(&show_options)? })
-            }
-            ast::Statement::ShowTables { show_options, .. } => {
-                let parent = show_options.show_in.as_ref().and_then(|within| within.parent_name.as_ref());
-                let database = parent.map(single_name).transpose()?;
-                Self::Show(Show::Tables { database, like: like_pattern(&show_options)? })
             }
             ast::Statement::Use(Use::Object(name) | Use::Database(name) | Use::Schema(name)) => {
                 Self::Change(Change::Use(single_name(&name)?))
@@ -103,22 +113,14 @@ fn create_view(create: CreateView) -> Result<Change, Error> {
     Ok(Change::CreateView { view, replace: create.or_replace })
 }
 
+fn is_word(token: &TokenWithSpan, word: &str) -> bool {
+    matches!(&token.token, Token::Word(found) if found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word))
+}
+
 fn single_name(name: &ObjectName) -> Result<String, Error> {
     match &name.0[..] {
         [part] => part.as_ident().map(|ident| ident.value.clone()),
         _ => None,
     }
     .ok_or_else(|| Error::invalid(format!("expected a name without a dot, found {name}")))
-}
-
-fn like_pattern(options: &ShowStatementOptions) -> Result<Option<String>, Error> {
-    use ShowStatementFilterPosition::{Infix, Suffix};
-    let plain = options.starts_with.is_none() && options.limit.is_none();
-    match &options.filter_position {
-        None if plain => Ok(None),
-        Some(Infix(ShowStatementFilter::Like(like)) | Suffix(ShowStatementFilter::Like(like))) if plain => {
-            Ok(Some(like.clone()))
-        }
-        _ => Err(Error::unsupported("SHOW can be filtered only with LIKE")),
-    }
 }

@@ -1,24 +1,113 @@
-//! The variables that `SET` changes.
+//! The session's variables. Each is one entry of [`VARIABLES`], which serves `SET`, `@@name` and headers.
 
 use std::time::Duration;
 
-use datafusion::sql::sqlparser::ast::{ContextModifier, Expr, ObjectName, Set};
+use datafusion::common::ScalarValue;
+use datafusion::sql::sqlparser::ast::{ContextModifier, Expr, ObjectName, Set, ValueWithSpan};
 
-use crate::{Error, ReadEngine, Session};
+use crate::{Error, InvalidValues, ReadEngine, Settings};
+
+struct Variable {
+    name: &'static str,
+    get: fn(&Settings) -> ScalarValue,
+    /// Takes the value as text, without quotes. An error says what would have been taken.
+    set: fn(&mut Settings, &str) -> Result<(), &'static str>,
+}
+
+const VARIABLES: &[Variable] = &[
+    Variable {
+        name: "max_execution_time",
+        get: |settings| milliseconds(settings.max_execution_time.unwrap_or_default()),
+        set: |settings, value| {
+            settings.max_execution_time = Some(parse_milliseconds(value)?).filter(|limit| !limit.is_zero());
+            Ok(())
+        },
+    },
+    Variable {
+        name: "read_engine",
+        get: |settings| word_for(READ_ENGINES, settings.read_engine),
+        set: |settings, value| {
+            settings.read_engine = meaning_of(READ_ENGINES, value).ok_or("'replica' or 'rowstore'")?;
+            Ok(())
+        },
+    },
+    Variable {
+        name: "tideline_invalid_values",
+        get: |settings| word_for(INVALID_VALUES, settings.invalid_values),
+        set: |settings, value| {
+            settings.invalid_values = meaning_of(INVALID_VALUES, value).ok_or("'error' or 'null'")?;
+            Ok(())
+        },
+    },
+    Variable {
+        name: "time_zone",
+        get: |settings| settings.time_zone.to_string().into(),
+        set: |settings, value| value.parse().map(|zone| settings.time_zone = zone),
+    },
+];
+
+/// The words that a variable takes, each with its meaning.
+type Words<T> = &'static [(&'static str, T)];
+
+const READ_ENGINES: Words<ReadEngine> =
+    &[("replica", ReadEngine::Replica), ("rowstore", ReadEngine::Rowstore)];
+const INVALID_VALUES: Words<InvalidValues> =
+    &[("error", InvalidValues::Error), ("null", InvalidValues::Null)];
+
+fn meaning_of<T: Copy>(words: Words<T>, value: &str) -> Option<T> {
+    words.iter().find(|(word, _)| word.eq_ignore_ascii_case(value)).map(|(_, meaning)| *meaning)
+}
+
+fn word_for<T: PartialEq>(words: Words<T>, wanted: T) -> ScalarValue {
+    words.iter().find(|(_, meaning)| *meaning == wanted).map(|(word, _)| *word).into()
+}
+
+fn parse_milliseconds(value: &str) -> Result<Duration, &'static str> {
+    let millis: u32 = value.parse().map_err(|_| "a number of milliseconds")?;
+    Ok(Duration::from_millis(millis.into()))
+}
+
+fn milliseconds(duration: Duration) -> ScalarValue {
+    (duration.as_millis() as i64).into()
+}
+
+fn find(name: &str) -> Option<&'static Variable> {
+    VARIABLES.iter().find(|variable| variable.name.eq_ignore_ascii_case(name))
+}
+
+impl Settings {
+    /// The value of a variable, named without `@@` or a scope.
+    pub fn variable(&self, name: &str) -> Option<ScalarValue> {
+        find(name).map(|variable| (variable.get)(self))
+    }
+
+    /// The names of all variables.
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        VARIABLES.iter().map(|variable| variable.name)
+    }
+}
 
 /// A checked assignment.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Setting {
-    ReadEngine(ReadEngine),
-    MaxExecutionTime(Option<Duration>),
+#[derive(Clone)]
+pub(crate) struct Setting {
+    variable: &'static Variable,
+    value: String,
 }
 
 impl Setting {
-    pub(crate) fn apply(self, session: &mut Session) {
-        match self {
-            Self::ReadEngine(engine) => session.read_engine = engine,
-            Self::MaxExecutionTime(limit) => session.max_execution_time = limit,
-        }
+    /// `None` if there is no such variable. Without a value, it goes back to its default.
+    pub(crate) fn new(name: &str, value: Option<&str>) -> Result<Option<Self>, Error> {
+        let Some(variable) = find(name) else { return Ok(None) };
+        let mut defaults = Settings::default();
+        let value = value.map_or_else(|| (variable.get)(&defaults).to_string(), str::to_owned);
+        let setting = Self { variable, value };
+        setting.apply(&mut defaults).map(|()| Some(setting))
+    }
+
+    pub(crate) fn apply(&self, settings: &mut Settings) -> Result<(), Error> {
+        let Self { variable: Variable { name, set, .. }, value } = self;
+        set(settings, value)
+            .map_err(|expected| Error::invalid(format!("{name} is {expected}, not '{value}'")))
     }
 }
 
@@ -37,10 +126,12 @@ pub(super) fn parse(set: &Set) -> Result<Option<Vec<Setting>>, Error> {
     if settings.iter().all(Option::is_none) {
         return Ok(None);
     }
-    match settings.into_iter().collect() {
-        Some(settings) => Ok(Some(settings)),
-        None => Err(Error::invalid("set read_engine and max_execution_time apart from other variables")),
-    }
+    settings.into_iter().collect::<Option<_>>().map(Some).ok_or_else(unknown)
+}
+
+/// The refusal of a variable that is not ours.
+pub(crate) fn unknown() -> Error {
+    Error::invalid(format!("unknown setting: there are {}", Vec::from_iter(Settings::names()).join(", ")))
 }
 
 fn assignment(
@@ -48,27 +139,19 @@ fn assignment(
     name: &ObjectName,
     value: &Expr,
 ) -> Result<Option<Setting>, Error> {
-    let name = name.to_string().to_lowercase();
+    let name = name.to_string().to_lowercase().replace('`', "");
     let name = name.trim_start_matches("@@");
     let (qualifier, name) = name.split_once('.').unwrap_or(("session", name));
-    let value = value.to_string().to_lowercase();
-    let setting = match (name, value.trim_matches(['\'', '"'])) {
-        ("read_engine", "replica" | "default") => Setting::ReadEngine(ReadEngine::Replica),
-        ("read_engine", "rowstore") => Setting::ReadEngine(ReadEngine::Rowstore),
-        ("read_engine", _) => {
-            return Err(Error::invalid(format!("read_engine is 'replica' or 'rowstore', not {value}")));
-        }
-        ("max_execution_time", "0" | "default") => Setting::MaxExecutionTime(None),
-        ("max_execution_time", millis) => {
-            let millis: u32 = millis.parse().map_err(|_| {
-                Error::invalid(format!("max_execution_time is a number of milliseconds, not {value}"))
-            })?;
-            Setting::MaxExecutionTime(Some(Duration::from_millis(millis.into())))
-        }
-        _ => return Ok(None),
+    let value = match value {
+        Expr::Identifier(word) if word.value.eq_ignore_ascii_case("default") => None,
+        Expr::Value(ValueWithSpan { value, .. }) => value.clone().into_string().or(Some(value.to_string())),
+        other => Some(other.to_string()),
     };
-    if scope == Some(ContextModifier::Global) || !matches!(qualifier, "session" | "local") {
+    let setting = Setting::new(name, value.as_deref())?;
+    if setting.is_some()
+        && (scope == Some(ContextModifier::Global) || !matches!(qualifier, "session" | "local"))
+    {
         return Err(Error::invalid(format!("{name} can be set only for the session")));
     }
-    Ok(Some(setting))
+    Ok(setting)
 }

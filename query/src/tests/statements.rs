@@ -11,7 +11,7 @@ use tideline_learner::Table;
 
 use super::fixture::Fixture;
 use crate::engine::STACK_BYTES;
-use crate::sql::{Change, Setting, Statement};
+use crate::sql::{Change, Statement};
 use crate::{ErrorKind, ReadEngine, Write};
 
 const ROWS: i64 = 40_000;
@@ -127,7 +127,9 @@ fn only_queries_reach_the_planner() {
         panic!("not a setting");
     };
     let limit = Some(Duration::from_millis(250));
-    assert_eq!(settings, [Setting::ReadEngine(ReadEngine::Rowstore), Setting::MaxExecutionTime(limit)]);
+    let mut set = crate::Settings::default();
+    settings.iter().for_each(|setting| setting.apply(&mut set).unwrap());
+    assert_eq!((set.read_engine, set.max_execution_time), (ReadEngine::Rowstore, limit));
     for sql in [
         "SET read_engine = 'tape'",
         "SET GLOBAL read_engine = replica",
