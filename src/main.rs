@@ -47,7 +47,7 @@ async fn main() {
         .with_target(false)
         .init();
     let outcome = match command {
-        Command::Playground(args) => until_signalled(playground::run(args)).await,
+        Command::Playground(args) => playground::run(args).await,
         Command::Serve(args) => until_signalled(serve::run(args)).await,
         Command::Check(args) => check::run(args).await,
         Command::Detach(args) => detach::run(args).await,

@@ -1,11 +1,13 @@
 //! `tideline playground`: a throwaway row store, a SQL writer and a replica in one process.
 //!
-//! They meet only over loopback, through the same protocol as a real cluster's.
+//! They meet only over loopback, through the same protocol as a real cluster's. So an outside test cluster can
+//! take the row store's place.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
+use tideline_cluster::Pd;
 use tideline_learner::{Config, Replica};
 use tideline_playground::{DEFAULT_DATABASE, Playground};
 use tideline_query::{Options, ReadEngine};
@@ -16,6 +18,8 @@ use crate::endpoints::{self, Addresses, Listeners};
 use crate::http::{self, Readiness};
 use crate::resources::Resources;
 
+const REPLICA_SET: &str = "playground";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Start with no tables and no write load
@@ -24,6 +28,10 @@ pub struct Args {
     /// Load TPC-H at this scale factor, with no write load. 1 takes about 4 GiB of memory
     #[arg(long, value_name = "SF", value_parser = parse_scale_factor)]
     tpch: Option<f64>,
+    /// Write to this outside test cluster, in place of an embedded one. It must be new: no TiDB, no schema
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+    #[arg(conflicts_with_all = ["tpch", "stores", "pd_addr", "region_size"])]
+    pd: Vec<String>,
     /// Embedded TiKV stores. With 0, a real tikv-server can join
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(0..=9))]
     stores: u8,
@@ -43,11 +51,25 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
+    let mut has_joined = false;
+    let outcome = crate::until_signalled(serve(&args, &mut has_joined)).await;
+    // The replica's files are gone by now, and a dead learner would hold up an outside cluster's merges.
+    if has_joined && !args.pd.is_empty() {
+        let detach = async {
+            let pd = Pd::connect(&args.pd).await?;
+            Ok(pd.detach(&REPLICA_SET.parse()?, |step| tracing::info!("detaching: {step}")).await?)
+        };
+        let detached = crate::until_signalled(detach).await;
+        detached.with_context(|| format!("cannot detach the replica set {REPLICA_SET}"))?;
+    }
+    outcome
+}
+
+async fn start_rowstore(args: &Args) -> Result<Arc<RowStore>> {
     ensure!(
         args.region_size.is_none_or(|size| size >= ByteSize::kib(1)),
         "--region-size must be at least 1KiB"
     );
-    let listeners = args.addresses.listen().await?;
     let defaults = tideline_rowstore::Options::default();
     let region_split_bytes = args.region_size.map_or(defaults.region_split_bytes, |size| size.0);
     let options = tideline_rowstore::Options {
@@ -59,17 +81,29 @@ pub async fn run(args: Args) -> Result<()> {
     let store = Arc::new(RowStore::start(options).await.context("cannot start the row store (--pd-addr)")?);
     println!("This is a throwaway playground. Its data is gone when it stops.");
     println!("PD:         {}", store.pd_addr());
-    listeners.print()?;
-    let Listeners { flight, http } = listeners;
-    let hint = format!("tideline sql --flight-addr {}", flight.local_addr()?);
     if args.stores == 0 {
         println!("Waiting for `tikv-server --pd {}` to join.", store.pd_addr());
     }
+    Ok(store)
+}
+
+async fn serve(args: &Args, has_joined: &mut bool) -> Result<()> {
+    let listeners = args.addresses.listen().await?;
+    let store = if args.pd.is_empty() { Some(start_rowstore(args).await?) } else { None };
+    listeners.print()?;
+    let Listeners { flight, http } = listeners;
+    let hint = format!("tideline sql --flight-addr {}", flight.local_addr()?);
 
     let (dir, readiness) = (tempfile::Builder::new().prefix("tideline-").tempdir()?, Readiness::default());
     let play = async {
-        let playground = Arc::new(Playground::start(store.clone()).await?);
-        let replica = start_replica(&args, &store, dir.path()).await?;
+        let mut pd = args.pd.clone();
+        if let Some(store) = &store {
+            store.bootstrapped().await;
+            pd.push(store.pd_addr().to_string());
+        }
+        let playground = Arc::new(Playground::start(pd.clone()).await?);
+        *has_joined = args.replicas > 0;
+        let replica = start_replica(args, pd, dir.path()).await?;
         let options = Options {
             default_database: DEFAULT_DATABASE.into(),
             read_engine: if args.replicas == 0 { ReadEngine::Rowstore } else { ReadEngine::Replica },
@@ -78,8 +112,8 @@ pub async fn run(args: Args) -> Result<()> {
         };
         let has_sample = !args.empty && args.tpch.is_none();
         let load = async {
-            if let Some(scale_factor) = args.tpch {
-                playground.load_tpch(scale_factor).await?;
+            if let Some((store, scale_factor)) = store.as_ref().zip(args.tpch) {
+                playground.load_tpch(store, scale_factor).await?;
             } else if has_sample {
                 playground.load_sample().await?;
             }
@@ -96,8 +130,7 @@ pub async fn run(args: Args) -> Result<()> {
     tokio::try_join!(http::serve(http, readiness.clone()), play).map(drop)
 }
 
-async fn start_replica(args: &Args, store: &RowStore, dir: &std::path::Path) -> Result<Replica> {
-    let pd = vec![store.pd_addr().to_string()];
+async fn start_replica(args: &Args, pd: Vec<String>, dir: &std::path::Path) -> Result<Replica> {
     if args.replicas == 0 {
         return Ok(Replica::without_tables(&pd).await?);
     }
@@ -107,7 +140,7 @@ async fn start_replica(args: &Args, store: &RowStore, dir: &std::path::Path) -> 
         security: Default::default(),
         dir: dir.to_owned(),
         tables: "*.*".parse().map_err(anyhow::Error::msg)?,
-        replica_set: "playground".parse()?,
+        replica_set: REPLICA_SET.parse()?,
         replace_lost_store: false,
         advertise_addr: listener.local_addr()?.to_string(),
         memory_bytes: args.resources.storage_bytes(),

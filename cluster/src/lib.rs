@@ -20,5 +20,6 @@ pub use error::{Error, Result};
 pub use kv::{Kv, Page};
 pub use locks::{Blocker, Fate};
 pub use pd::Pd;
+pub use routing::{Route, Routed};
 pub use security::{Security, TlsFiles};
 pub use tso::IssuedTs;

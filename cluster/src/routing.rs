@@ -14,7 +14,7 @@ use tideline_proto::tikvpb::tikv_client::TikvClient;
 use tonic::transport::Channel;
 
 use crate::retry::Retry;
-use crate::{Error, Pd, Result, Security};
+use crate::{Error, Kv, Pd, Result, Security};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// A fuller cache is emptied, and fills again with the regions in use.
@@ -28,14 +28,17 @@ pub(crate) struct Router {
 }
 
 /// Where to send one request.
-pub(crate) struct Route {
-    pub(crate) region: Arc<Region>,
-    pub(crate) client: TikvClient<Channel>,
+pub struct Route {
+    /// The region of the request's key, as last heard of.
+    pub region: Arc<Region>,
+    /// The store that leads it.
+    pub client: TikvClient<Channel>,
     leader: Peer,
 }
 
 impl Route {
-    pub(crate) fn context(&self) -> Context {
+    /// What the request must carry.
+    pub fn context(&self) -> Context {
         Context {
             region_id: self.region.id,
             region_epoch: self.region.region_epoch,
@@ -47,7 +50,8 @@ impl Route {
 }
 
 /// A reply that can say that the request went to the wrong place.
-pub(crate) trait Routed {
+pub trait Routed {
+    /// Takes that complaint, if it has one.
     fn take_region_error(&mut self) -> Option<errorpb::Error>;
 }
 
@@ -62,13 +66,26 @@ macro_rules! routed {
 }
 
 routed!(GetResponse, ScanResponse, CheckTxnStatusResponse, CheckSecondaryLocksResponse, ResolveLockResponse);
+routed!(PrewriteResponse, CommitResponse, BatchRollbackResponse, SplitRegionResponse);
+
+impl Kv {
+    /// Sends a request to the leader of `raw_key`'s region, and again while regions or leaders move. Returns
+    /// the reply, and the region that gave it.
+    pub async fn call<R, F>(&self, raw_key: &[u8], send: impl Fn(Route) -> F) -> Result<(R, Arc<Region>)>
+    where
+        R: Routed,
+        F: Future<Output = tonic::Result<tonic::Response<R>>>,
+    {
+        self.router.call(raw_key, send).await
+    }
+}
 
 impl Router {
     pub(crate) fn new(pd: Pd) -> Self {
         Self { pd, regions: Mutex::default(), stores: Mutex::default() }
     }
 
-    /// Sends a request to the leader of `raw_key`'s region, and again while regions or leaders move.
+    /// See [`Kv::call`].
     pub(crate) async fn call<R, F>(
         &self,
         raw_key: &[u8],

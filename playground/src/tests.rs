@@ -1,7 +1,5 @@
 //! What the writer leaves in the row store, read back without a replica.
 
-use std::sync::Arc;
-
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use bytes::Bytes;
 use tideline_codec::key;
@@ -12,8 +10,10 @@ use crate::catalog::TableName;
 use crate::txn::Protocol;
 use crate::{DEFAULT_DATABASE, Playground, Result, sql};
 
-async fn playground() -> Playground {
-    Playground::start(Arc::new(RowStore::start(Options::default()).await.unwrap())).await.unwrap()
+/// The row store stops when it is dropped.
+async fn playground() -> (Playground, RowStore) {
+    let store = RowStore::start(Options::default()).await.unwrap();
+    (Playground::start(vec![store.pd_addr().to_string()]).await.unwrap(), store)
 }
 
 impl Playground {
@@ -45,7 +45,7 @@ impl Playground {
 
 #[tokio::test]
 async fn scripts() {
-    let playground = playground().await;
+    let (playground, _store) = playground().await;
     let mut sessions = [(); 2].map(|()| Session::new(DEFAULT_DATABASE));
     let mut failures = Vec::new();
     for line in
@@ -70,7 +70,7 @@ async fn scripts() {
 
 #[tokio::test]
 async fn a_large_transaction_commits_whole_or_not_at_all() {
-    let playground = playground().await;
+    let (playground, _store) = playground().await;
     let [mut session, mut rival] = [(); 2].map(|()| Session::new(DEFAULT_DATABASE));
     let rows = Vec::from_iter((0..1500).map(|id| format!("({id}, 0)"))).join(",");
     let mut run = async |text: &str| playground.typed(text, &mut session).await;
@@ -95,7 +95,7 @@ async fn a_large_transaction_commits_whole_or_not_at_all() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn concurrent_updates_of_one_row_all_count() {
-    let playground = playground().await;
+    let (playground, _store) = playground().await;
     let mut session = Session::new(DEFAULT_DATABASE);
     playground.typed("CREATE TABLE t (id INT PRIMARY KEY, v INT)", &mut session).await.unwrap();
     playground.typed("INSERT INTO t VALUES (7, 0)", &mut session).await.unwrap();
@@ -117,7 +117,7 @@ async fn concurrent_updates_of_one_row_all_count() {
 
 #[tokio::test]
 async fn the_sample_shop_keeps_its_books() {
-    let playground = playground().await;
+    let (playground, _store) = playground().await;
     playground.load_sample().await.unwrap();
     let (past_orders, stop) =
         (playground.dump("orders").await.len(), tokio_util::sync::CancellationToken::new());

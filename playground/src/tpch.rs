@@ -82,7 +82,8 @@ impl Source {
 
 impl Playground {
     /// Loads the eight tables into [`DEFAULT_DATABASE`], with a progress bar if standard error is a terminal.
-    pub async fn load_tpch(&self, scale_factor: f64) -> Result<()> {
+    /// `store` must be the cluster that the playground was started on.
+    pub async fn load_tpch(&self, store: &Arc<RowStore>, scale_factor: f64) -> Result<()> {
         if !SCALE_FACTORS.contains(&scale_factor) {
             let (least, most) = SCALE_FACTORS.into_inner();
             return Err(Error::invalid(format!("the scale factor must be from {least} to {most}")));
@@ -95,9 +96,9 @@ impl Playground {
             let table = Arc::new(self.define(source).await?);
             bar.set_message(table.name.to_string());
             let (generate, parts, commit_ts) =
-                (source.generate, source.parts(scale_factor), self.store.timestamp());
+                (source.generate, source.parts(scale_factor), store.timestamp());
             let load = |part| {
-                let (store, table, bar) = (Arc::clone(&self.store), Arc::clone(&table), bar.clone());
+                let (store, table, bar) = (Arc::clone(store), Arc::clone(&table), bar.clone());
                 let work = move || load_part(&store, &table, commit_ts, generate(scale_factor, part, parts));
                 async move {
                     tokio::task::spawn_blocking(work).await.map_err(Error::internal)?.map(|()| bar.inc(1))

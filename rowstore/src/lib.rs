@@ -25,8 +25,6 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use tideline_codec::key;
 use tideline_proto::metapb::PeerRole;
 use tideline_proto::pdpb;
 use tokio::runtime::Runtime;
@@ -39,9 +37,8 @@ use crate::store::Store;
 const DEFAULT_VOTERS: usize = 3;
 const STORES_MAX: usize = 64;
 const WORKER_THREADS: usize = 4;
-/// How long a split, a merge or a transfer may take, and how often its order is repeated.
+/// How long a split, a merge or a transfer may take.
 const ORDER_TIMEOUT: Duration = Duration::from_secs(30);
-const ORDER_INTERVAL: Duration = Duration::from_millis(250);
 
 /// How to run the row store. The defaults are TiKV's.
 #[derive(Debug, Clone, Copy)]
@@ -144,7 +141,9 @@ impl RowStore {
             let peers = cluster.regions_from(&[]).take(1).flat_map(|report| &report.region.peers);
             peers.filter(|peer| peer.role() == PeerRole::Voter).count()
         };
-        this.order("gather its voters".into(), |cluster| voters(cluster) >= options.stores, |_| None).await?;
+        this.pd
+            .insist("gather its voters".into(), |cluster| voters(cluster) >= options.stores, |_| None)
+            .await?;
         Ok(this)
     }
 
@@ -172,70 +171,44 @@ impl RowStore {
 
     /// Makes a region start at a raw key.
     pub async fn split(&self, raw_key: &[u8]) -> Result<(), Error> {
-        let key = Bytes::from(key::encode(raw_key));
-        self.order(
-            format!("split at {}", hex::encode(raw_key)),
-            |cluster| {
-                let starts_there =
-                    cluster.region_of(&key).is_some_and(|report| report.region.start_key == key);
-                starts_there && cluster.regions_from(&[]).any(|report| report.region.end_key == key)
-            },
-            |cluster| Some((cluster.region_of(&key)?, Order::Split(vec![key.clone()]))),
-        )
-        .await
+        self.pd.split(raw_key).await
     }
 
     /// Merges a region into its neighbour. They must have peers on the same stores, all caught up.
     pub async fn merge(&self, source_id: u64, target_id: u64) -> Result<(), Error> {
         let existed = self.pd.cluster(|cluster| cluster.region(source_id).is_some());
-        self.order(
-            format!("merge region {source_id} into region {target_id}"),
-            |cluster| existed && cluster.region(source_id).is_none(),
-            |cluster| {
-                Some((
-                    cluster.region(source_id)?,
-                    Order::MergeInto(cluster.region(target_id)?.region.clone()),
-                ))
-            },
-        )
-        .await
+        self.pd
+            .insist(
+                format!("merge region {source_id} into region {target_id}"),
+                |cluster| existed && cluster.region(source_id).is_none(),
+                |cluster| {
+                    Some((
+                        cluster.region(source_id)?,
+                        Order::MergeInto(cluster.region(target_id)?.region.clone()),
+                    ))
+                },
+            )
+            .await
     }
 
     /// Makes a region's voter on the given store its leader.
     pub async fn transfer_leader(&self, region_id: u64, store_id: u64) -> Result<(), Error> {
-        self.order(
-            format!("move the leader of region {region_id} to store {store_id}"),
-            |cluster| {
-                cluster
-                    .region(region_id)
-                    .and_then(|report| report.leader)
-                    .is_some_and(|leader| leader.store_id == store_id)
-            },
-            |cluster| {
-                let report = cluster.region(region_id)?;
-                let peer = report.region.peers.iter().find(|peer| peer.store_id == store_id)?;
-                Some((report, Order::TransferLeader(*peer)))
-            },
-        )
-        .await
-    }
-
-    /// Has PD repeat an order until its map shows the outcome.
-    async fn order(
-        &self,
-        what: String,
-        is_done: impl Fn(&Cluster) -> bool,
-        choose: impl Fn(&Cluster) -> Option<(&Report, Order)>,
-    ) -> Result<(), Error> {
-        let repeated = async {
-            loop {
-                self.pd.order(|cluster| choose(cluster).filter(|_| !is_done(cluster)));
-                if tokio::time::timeout(ORDER_INTERVAL, self.pd.wait_until(&is_done)).await.is_ok() {
-                    return;
-                }
-            }
-        };
-        tokio::time::timeout(ORDER_TIMEOUT, repeated).await.map_err(|_| Error::Timeout(what))
+        self.pd
+            .insist(
+                format!("move the leader of region {region_id} to store {store_id}"),
+                |cluster| {
+                    cluster
+                        .region(region_id)
+                        .and_then(|report| report.leader)
+                        .is_some_and(|leader| leader.store_id == store_id)
+                },
+                |cluster| {
+                    let report = cluster.region(region_id)?;
+                    let peer = report.region.peers.iter().find(|peer| peer.store_id == store_id)?;
+                    Some((report, Order::TransferLeader(*peer)))
+                },
+            )
+            .await
     }
 
     /// Puts a sorted run of raw pairs straight into the stores, as committed at `commit_ts`.
@@ -247,6 +220,20 @@ impl RowStore {
         commit_ts: u64,
         pairs: impl IntoIterator<Item = (impl AsRef<[u8]>, impl AsRef<[u8]>)>,
     ) -> Result<(), Error> {
+        self.load(commit_ts, pairs, true)
+    }
+
+    /// Like [`Self::bulk_load`], but behind the back of any learner, which then differs from the row store.
+    pub fn tamper(&self, commit_ts: u64, pairs: &[(Vec<u8>, Vec<u8>)]) -> Result<(), Error> {
+        self.load(commit_ts, pairs.iter().map(|(key, value)| (key, value)), false)
+    }
+
+    fn load(
+        &self,
+        commit_ts: u64,
+        pairs: impl IntoIterator<Item = (impl AsRef<[u8]>, impl AsRef<[u8]>)>,
+        spares_learners: bool,
+    ) -> Result<(), Error> {
         if self.stores.is_empty() {
             return Err(Error::NoStore);
         }
@@ -255,8 +242,9 @@ impl RowStore {
         let (Some(first), Some(last)) = (versions().next(), versions().next_back()) else { return Ok(()) };
         // All at once, so that no store sends another a snapshot from before the load.
         let mut stores: Vec<_> = self.stores.iter().map(Store::lock).collect();
-        if let Some(region_id) =
-            stores.iter_mut().find_map(|store| store.node().region_unfit_for_load(first, last))
+        if spares_learners
+            && let Some(region_id) =
+                stores.iter_mut().find_map(|store| store.node().region_unfit_for_load(first, last))
         {
             return Err(Error::LearnerAttached(region_id));
         }

@@ -16,6 +16,11 @@ pub fn schema_version() -> Vec<u8> {
     string("SchemaVersionKey")
 }
 
+/// The version of TiDB's system tables, which is there once a TiDB has bootstrapped the cluster.
+pub fn bootstrap_version() -> Vec<u8> {
+    string("BootstrapKey")
+}
+
 /// The counter of database, table and partition ids: the last one given out.
 pub fn global_id() -> Vec<u8> {
     string("NextGlobalID")

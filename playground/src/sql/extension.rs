@@ -10,7 +10,7 @@ use tideline_codec::schema::{ColumnInfo, FieldType, HandleKind, TableInfo, TypeC
 use super::dml::{handle_kind, record_keys};
 use super::table_name;
 use crate::txn::Mode;
-use crate::{Playground, Result, unavailable};
+use crate::{Playground, Result};
 
 pub enum Extension {
     /// `BEGIN OPTIMISTIC` or `BEGIN PESSIMISTIC`.
@@ -58,7 +58,7 @@ impl Playground {
         let keyed = if handle_kind(&table.info)? == HandleKind::Hidden { &by_row_id } else { &table.info };
         let arrays = self.evaluator.columns(handle_kind(keyed)?.columns(), &rows)?;
         for raw_key in record_keys(keyed, &arrays)? {
-            self.store.split(&raw_key).await.map_err(unavailable)?;
+            self.cluster.split(&raw_key).await?;
         }
         Ok(rows.len() as u64)
     }

@@ -8,12 +8,13 @@ mod errors;
 mod large;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use tideline_cluster::{IssuedTs, Kv, Pd};
+use tideline_cluster::{IssuedTs, Kv, Pd, Route};
+use tideline_codec::key::{self, meta};
+use tideline_proto::kvrpcpb::SplitRegionRequest;
 use tideline_query::{Error, ErrorKind};
 use tideline_safets::Timestamp;
 use tikv_client::transaction::Mutation;
@@ -82,18 +83,40 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Returns once a store serves the meta keys.
-    pub async fn connect(pd_addr: SocketAddr) -> Result<Self> {
-        let endpoints = vec![pd_addr.to_string()];
+    /// Returns once a store serves the meta keys, which must show that no SQL layer has used the cluster.
+    pub async fn connect(endpoints: Vec<String>) -> Result<Self> {
         let kv = Kv::new(Pd::connect(&endpoints).await.map_err(unavailable)?);
         let now = kv.pd().timestamp().await.map_err(unavailable)?;
-        kv.get(tideline_codec::key::meta::schema_version().into(), now).await.map_err(unavailable)?;
+        let signs = [
+            (meta::bootstrap_version(), "TiDB has bootstrapped this cluster"),
+            (meta::global_id(), "this cluster already holds a schema"),
+        ];
+        for (key, meaning) in signs {
+            if kv.get(key.into(), now).await.map_err(unavailable)?.is_some() {
+                let message = format!("{meaning}, which the playground would corrupt: give it a new cluster");
+                return Err(Error::new(ErrorKind::Refused, message));
+            }
+        }
         let config =
             Config::default().with_timeout(CALL_TIMEOUT).with_grpc_max_decoding_message_size(MAX_TXN_BYTES);
         Ok(Self {
             client: TransactionClient::new_with_config(endpoints, config).await.map_err(classify)?,
             kv,
         })
+    }
+
+    /// Makes a region start at a raw key, as TiDB does it: by asking the leader of the key's region.
+    pub async fn split(&self, raw_key: &[u8]) -> Result<()> {
+        let send = |mut route: Route| async move {
+            // TiKV refuses a split that changes nothing.
+            if route.region.start_key == key::encode(raw_key) {
+                return Ok(tonic::Response::new(Default::default()));
+            }
+            let split_keys = vec![Bytes::copy_from_slice(raw_key)];
+            let request = SplitRegionRequest { context: Some(route.context()), split_keys };
+            route.client.split_region(request).await
+        };
+        self.kv.call(raw_key, send).await.map(drop).map_err(unavailable)
     }
 
     pub async fn begin(&self, protocol: Protocol) -> Result<Txn> {

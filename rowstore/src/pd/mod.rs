@@ -19,7 +19,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
+use tideline_codec::key;
 use tideline_proto::metapb::Region;
 use tideline_proto::pdpb::{self, RegionHeartbeatRequest, RegionHeartbeatResponse, pd_server::PdServer};
 use tokio::sync::{Notify, mpsc};
@@ -31,7 +33,10 @@ use self::rules::Rules;
 pub use self::schedule::Order;
 use self::tso::Tso;
 pub use self::tso::physical_ms;
+use crate::{Error, ORDER_TIMEOUT};
 
+/// How often an order that somebody waits for is repeated.
+const ORDER_INTERVAL: Duration = Duration::from_millis(250);
 /// How often orders that had no effect are given again.
 const PATROL_INTERVAL: Duration = Duration::from_secs(1);
 /// Orders waiting for one store. Any more are dropped until the next patrol.
@@ -145,12 +150,43 @@ impl Pd {
         self.reported.notify_waiters();
     }
 
-    /// Gives an order that no rule calls for, if `choose` finds a region and an order for it.
-    pub fn order(&self, choose: impl FnOnce(&Cluster) -> Option<(&Report, Order)>) {
-        let state = self.state.lock();
-        if let Some((report, order)) = choose(&state.cluster) {
-            self.send(&state, report, order);
-        }
+    /// Makes a region start at a raw key.
+    pub async fn split(&self, raw_key: &[u8]) -> Result<(), Error> {
+        let key = Bytes::from(key::encode(raw_key));
+        self.insist(
+            format!("split at {}", hex::encode(raw_key)),
+            |cluster| {
+                let starts_there =
+                    cluster.region_of(&key).is_some_and(|report| report.region.start_key == key);
+                starts_there && cluster.regions_from(&[]).any(|report| report.region.end_key == key)
+            },
+            |cluster| Some((cluster.region_of(&key)?, Order::Split(vec![key.clone()]))),
+        )
+        .await
+    }
+
+    /// Repeats an order that no rule calls for, whenever `choose` finds one, until the map shows the outcome.
+    pub async fn insist(
+        &self,
+        what: String,
+        is_done: impl Fn(&Cluster) -> bool,
+        choose: impl Fn(&Cluster) -> Option<(&Report, Order)>,
+    ) -> Result<(), Error> {
+        let give = || {
+            let state = self.state.lock();
+            if let Some((report, order)) = choose(&state.cluster).filter(|_| !is_done(&state.cluster)) {
+                self.send(&state, report, order);
+            }
+        };
+        let repeated = async {
+            loop {
+                give();
+                if tokio::time::timeout(ORDER_INTERVAL, self.wait_until(&is_done)).await.is_ok() {
+                    return;
+                }
+            }
+        };
+        tokio::time::timeout(ORDER_TIMEOUT, repeated).await.map_err(|_| Error::Timeout(what))
     }
 
     /// Holds every region to the rules, for ever.

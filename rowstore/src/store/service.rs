@@ -250,6 +250,14 @@ impl Tikv for Service {
         respond(next.map(|_| ResolveLockResponse::default()))
     }
 
+    /// Any store takes it, and has PD order the split. The reply lists no regions.
+    async fn split_region(&self, request: Request<SplitRegionRequest>) -> Reply<SplitRegionResponse> {
+        for raw_key in request.into_inner().split_keys {
+            self.0.pd.split(&raw_key).await.map_err(|error| Status::unavailable(error.to_string()))?;
+        }
+        reply(SplitRegionResponse::default())
+    }
+
     async fn unsafe_destroy_range(
         &self,
         request: Request<UnsafeDestroyRangeRequest>,
