@@ -4,6 +4,7 @@
 //! snapshot reads to region leaders and gets past the locks that they meet. Every call retries what can
 //! pass, for a bounded time, and then says what it last saw.
 
+mod clock;
 pub mod detach;
 mod error;
 mod kv;
@@ -16,6 +17,7 @@ mod security;
 pub mod survey;
 mod tso;
 
+pub use clock::PdTime;
 pub use error::{Error, Result};
 pub use kv::{Kv, Page};
 pub use locks::{Blocker, Fate};

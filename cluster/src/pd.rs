@@ -93,6 +93,11 @@ impl Pd {
         self.oracle.timestamp().await
     }
 
+    /// PD's clock, from the timestamps that it has given. Before the first, it is this host's.
+    pub fn time(&self) -> crate::PdTime {
+        self.oracle.clock.read(std::time::Instant::now())
+    }
+
     /// Whether a first TiKV has joined.
     pub async fn is_bootstrapped(&self) -> Result<bool> {
         Ok(call!(self, is_bootstrapped, IsBootstrappedRequest {})?.bootstrapped)

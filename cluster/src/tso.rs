@@ -4,6 +4,7 @@
 //! commit that it could have heard of.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use tideline_proto::pdpb::{TsoRequest, TsoResponse};
 use tideline_safets::Timestamp;
@@ -11,6 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
+use crate::clock::Clock;
 use crate::pd::{Members, PD_RETRY_BUDGET, answer, check};
 use crate::retry::Retry;
 use crate::{Error, Result};
@@ -40,6 +42,7 @@ type Waiter = oneshot::Sender<Result<IssuedTs>>;
 #[derive(Clone)]
 pub(crate) struct Oracle {
     queue: mpsc::Sender<Waiter>,
+    pub(crate) clock: Arc<Clock>,
 }
 
 struct Stream {
@@ -52,14 +55,17 @@ impl Oracle {
     /// The task ends with the last clone.
     pub(crate) fn spawn(members: Arc<Members>) -> Self {
         let (queue, mut waiting) = mpsc::channel::<Waiter>(MAX_WAITING);
+        let clock = Arc::new(Clock::new());
+        let heard = clock.clone();
         tokio::spawn(async move {
             let (mut stream, mut batch) = (None, Vec::new());
             while waiting.recv_many(&mut batch, MAX_WAITING).await > 0 {
                 let issued = issue(&members, &mut stream).await;
+                issued.iter().for_each(|issued| heard.heard(issued.0.physical(), Instant::now()));
                 batch.drain(..).for_each(|waiter| drop(waiter.send(issued.clone())));
             }
         });
-        Self { queue }
+        Self { queue, clock }
     }
 
     pub(crate) async fn timestamp(&self) -> Result<IssuedTs> {

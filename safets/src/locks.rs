@@ -41,6 +41,11 @@ impl LockBounds {
         }
     }
 
+    /// Each transaction's `start_ts`, its earliest commit and its number of locks, oldest first.
+    pub fn open(&self) -> impl Iterator<Item = (Timestamp, Timestamp, usize)> + '_ {
+        self.open.iter().map(|(start_ts, bound)| (*start_ts, bound.earliest_commit_ts, bound.locks))
+    }
+
     /// The transactions that could still commit at or below `read_ts`, oldest first.
     pub fn blockers(&self, read_ts: Timestamp) -> impl Iterator<Item = Timestamp> + '_ {
         let started = self.open.range(..=read_ts);

@@ -83,7 +83,10 @@ impl Machine {
             let outcome = match command {
                 Ok(None) => Ok(()),
                 Ok(Some(RaftCmdRequest { admin_request: Some(admin), .. })) => self.apply_admin(id, admin)?,
-                Ok(Some(command)) => self.apply_writes(id, command.requests),
+                Ok(Some(command)) => {
+                    self.note_commits(id, &command.requests);
+                    self.apply_writes(id, command.requests)
+                }
                 Err(failure) => Err(failure),
             };
             match (outcome, self.state_mut(id)) {

@@ -168,6 +168,7 @@ impl Machine {
             is_replaying: true,
             awaiting_schema: BTreeSet::new(),
             reads: Default::default(),
+            meter: Default::default(),
             unsaved: Unsaved::default(),
             is_busy: false,
             next_roll_call: Duration::ZERO,

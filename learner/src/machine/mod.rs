@@ -11,8 +11,10 @@ mod admin;
 mod apply;
 mod checkpoint;
 mod inbox;
+mod lag;
 mod life;
 mod log;
+mod observe;
 mod pace;
 mod peer;
 mod reads;
@@ -28,10 +30,13 @@ use std::time::Duration;
 pub(crate) use apply::row_of;
 use bytes::Bytes;
 pub use checkpoint::{Checkpoint, Edit, MetaStore};
+pub(crate) use lag::RECENT_SECONDS;
+pub use lag::{CommitDelays, Lag, delay_histogram};
 pub use log::{LogChange, LogStore, Outline, PeerId};
+pub(crate) use observe::{Observation, Pause, SeenRegion, SeenTransaction};
 use peer::{Extra, Peer};
-pub use reads::{Read, ReadCounters, ReadId, TableProgress};
-pub(crate) use state::{RegionState, Scope, Source};
+pub use reads::{Read, ReadCounters, ReadId};
+pub(crate) use state::{Fault, RegionState, Scope, Source};
 use tideline_cluster::{Blocker, IssuedTs};
 use tideline_columnar::{Files, Store, View};
 use tideline_proto::raft_serverpb::RaftMessage;
@@ -129,6 +134,7 @@ pub struct Machine {
     /// Regions with rows that wait for the schema.
     awaiting_schema: BTreeSet<RegionId>,
     reads: reads::Reads,
+    meter: lag::Meter,
     unsaved: checkpoint::Unsaved,
     ids: rounds::Ids,
     /// How far collection has been allowed to go.
@@ -174,6 +180,7 @@ impl Machine {
         }
         self.roll_call();
         self.store_logs()?;
+        self.note_arrivals();
         self.apply_committed()?;
         for id in std::mem::take(&mut self.active) {
             self.attend(id);

@@ -33,17 +33,6 @@ pub struct Read {
     pub deadline: Duration,
 }
 
-/// How much of a physical table is here.
-#[derive(Clone, Debug)]
-pub struct TableProgress {
-    /// The regions that hold some of it.
-    pub regions: usize,
-    /// The lowest safe-ts among them, once they hold all of it.
-    pub safe_ts: Option<Timestamp>,
-    /// Why it is not served, or why its copy fails.
-    pub error: Option<String>,
-}
-
 /// What the gate has done since the start. A read is of one key range of one physical table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ReadCounters {
@@ -223,25 +212,6 @@ impl Machine {
     /// The peer that waits for its first snapshot of `key`.
     fn awaited(&self, key: &[u8]) -> Option<&Peer> {
         self.peers.values().find(|peer| !peer.state.is_initialised() && peer.state.range().contains(key))
-    }
-
-    /// How much of a table is here.
-    pub fn progress(&self, table: TableId) -> TableProgress {
-        let range = KeyRange::of_rows(table, &HandleRange::all());
-        let states = || self.overlapping(&range).map(|peer| &peer.state);
-        let gap = self.check_window(&range, Timestamp::MAX).into_iter().find_map(|obstacle| match obstacle {
-            Obstacle::Gap { start } => Some(start),
-            Obstacle::Behind { .. } | Obstacle::Collected { .. } => None,
-        });
-        let failing = gap
-            .as_ref()
-            .filter(|start| self.awaited(start).is_some_and(|peer| peer.refused_snapshot.is_some()));
-        let fault = states().find_map(|state| state.fault_for(table)).map(|fault| fault.cause.clone());
-        TableProgress {
-            regions: states().count(),
-            safe_ts: states().map(|state| state.progress.safe_ts()).min().filter(|_| gap.is_none()),
-            error: fault.or_else(|| failing.map(|start| self.explain_gap(start))),
-        }
     }
 }
 

@@ -82,6 +82,11 @@ impl Rounds {
         self.wanted = Some((highest.max(read_ts), last.max(deadline)));
     }
 
+    /// The highest timestamp that a reader waits for.
+    pub(super) fn wanted(&self) -> Option<tideline_safets::Timestamp> {
+        self.wanted.map(|(read_ts, _)| read_ts.get())
+    }
+
     /// Takes a reply. One for a commit notice or a given-up round has done its work by being stepped.
     pub(super) fn answered(&mut self, index: LogIndex, context: &[u8], now: Duration) -> Result<(), String> {
         let is_for = |round: &&mut Round| matches!(round.step, Step::Asked) && context.starts_with(&round.id);

@@ -34,11 +34,19 @@ pub(crate) struct RegionState {
 
 /// Something that the region's rows lack. What it touches is not served until a snapshot replaces them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Fault {
+pub(crate) struct Fault {
     pub(super) scope: Scope,
-    pub(super) cause: String,
+    pub(crate) cause: String,
     /// False if it came in a snapshot, so that another would bring it again.
-    pub(super) is_curable: bool,
+    pub(crate) is_curable: bool,
+}
+
+impl Fault {
+    /// The fault that keeps `table` from being read. A curable one comes first: it may cure all.
+    pub(crate) fn worst(faults: &[Self], table: TableId) -> Option<&Self> {
+        let touches = |fault: &&Self| !matches!(fault.scope, Scope::Table(other) if other != table.0);
+        faults.iter().filter(touches).min_by_key(|fault| !fault.is_curable)
+    }
 }
 
 /// What a fault touches.
@@ -94,10 +102,8 @@ impl RegionState {
         self.faults.iter().any(|fault| fault.scope == Scope::Log)
     }
 
-    /// The fault that keeps `table` from being read here. A curable one comes first: it may cure all.
     pub(super) fn fault_for(&self, table: TableId) -> Option<&Fault> {
-        let touches = |fault: &&Fault| !matches!(fault.scope, Scope::Table(other) if other != table.0);
-        self.faults.iter().filter(touches).min_by_key(|fault| !fault.is_curable)
+        Fault::worst(&self.faults, table)
     }
 
     /// Keeps only the first fault of a scope, so that a stream of bad rows asks for one snapshot at most.

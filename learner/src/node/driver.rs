@@ -113,6 +113,7 @@ impl Driver {
         while !self.tasks.is_stopping() {
             self.machine.set_time(self.started.elapsed());
             let wake_at = self.started + self.machine.drive()?;
+            self.machine.measure(self.started.elapsed(), self.kv.pd().time().now);
             self.carry_out_effects();
             let first = jobs.recv_deadline(wake_at).ok();
             self.machine.set_time(self.started.elapsed());

@@ -7,7 +7,7 @@ mod membership;
 mod preview;
 mod service;
 mod snapshot;
-mod status;
+pub mod status;
 mod tasks;
 mod transport;
 mod upkeep;
@@ -21,7 +21,6 @@ pub use gc::Retention;
 use membership::Member;
 pub use preview::{TablePreview, preview};
 pub use snapshot::Snapshot;
-pub use status::TableStatus;
 use tasks::Tasks;
 use tideline_cluster::rules::ReplicaSet;
 use tideline_cluster::{Kv, Pd, Security};
@@ -82,6 +81,7 @@ struct Shared {
     columns: Arc<Store>,
     mailbox: Mailbox,
     snapshots: service::Snapshots,
+    monitor: status::Monitor,
 }
 
 impl Replica {
@@ -123,11 +123,13 @@ impl Replica {
             columns,
             mailbox,
             snapshots,
+            monitor: Default::default(),
         });
         tasks.spawn("the cluster service", service::serve(listener, shared.clone()));
         tasks.spawn("the heartbeat", member.keep_reporting(shared.clone()));
         tasks.spawn("rule placement", membership::keep_placing(shared.clone(), config.replica_set, placed));
         tasks.spawn("the schema watch", upkeep::keep_watching_schema(shared.clone()));
+        tasks.spawn("the history of lag", status::keep_history(shared.clone()));
         tasks.spawn("the damage check", upkeep::keep_healing(shared.clone()));
         tasks.spawn("compaction", upkeep::keep_compacting(shared.clone(), gc.clone()));
         tasks.spawn("garbage collection", gc::keep_collecting(shared.clone(), gc.clone()));

@@ -3,6 +3,7 @@
 //! A [`SystemTable`] is a name, a schema and a function from a query's [`Reader`] to one batch. Planning,
 //! `SHOW` and Flight SQL's lists all go by [`all`], so a table that is listed there is known everywhere.
 
+mod columns;
 mod replica;
 
 use std::any::Any;
@@ -19,6 +20,9 @@ use futures::future::BoxFuture;
 
 use crate::Error;
 use crate::table::{Reader, Source};
+
+/// The database of the replica's own tables.
+const DATABASE: &str = "tideline";
 
 /// One table whose rows are computed for each query.
 #[derive(Clone, Copy)]
