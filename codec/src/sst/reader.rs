@@ -43,8 +43,8 @@ impl<R: Read + Seek> Reader<R> {
         file.read_block(properties, &mut block)?;
         let properties = Properties::parse(&block).map_err(|error| error.within("SST properties"))?;
         file.read_block(footer.index, &mut block)?;
-        let handles =
-            parse_index(&block, properties.delta_index).map_err(|error| error.within("SST index"))?;
+        let handles = parse_index(&block, properties.delta_index, file.footer_offset)
+            .map_err(|error| error.within("SST index"))?;
         Ok(Self {
             file,
             unread_blocks: handles.into_iter(),
@@ -141,7 +141,7 @@ impl<R: Read + Seek> File<R> {
                 let len = body.length()?;
                 let limit = MAX_BLOCK_BYTES.min(size.saturating_mul(MAX_ZSTD_RATIO));
                 ensure!(len <= limit, "{size} bytes claim to expand to {len}");
-                block.reserve(len);
+                block.reserve_exact(len);
                 self.zstd.decompress_to_buffer(body, block).map_err(|cause| error!("zstd: {cause}"))?;
                 ensure!(block.len() == len, "it expands to {} bytes, not {len}", block.len());
             }
@@ -188,7 +188,8 @@ impl Properties {
     }
 }
 
-fn parse_index(index: &[u8], delta: bool) -> Result<Vec<Handle>> {
+/// The blocks must fit in the file, which bounds their number: a compressed index could list millions.
+fn parse_index(index: &[u8], delta: bool, footer_offset: u64) -> Result<Vec<Handle>> {
     let (mut input, mut key) = (block::entries(index)?, Vec::new());
     let mut handles: Vec<Handle> = Vec::new();
     while !input.is_empty() {
@@ -199,6 +200,7 @@ fn parse_index(index: &[u8], delta: bool) -> Result<Vec<Handle>> {
             Handle::take(&mut block::take_entry(&mut input, &mut key)?)?
         };
         ensure!(previous.is_none_or(|previous| previous.end() <= handle.offset), "its blocks overlap");
+        ensure!(handle.end() <= footer_offset, "a block passes the file's end");
         handles.push(handle);
     }
     Ok(handles)

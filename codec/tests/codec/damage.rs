@@ -106,6 +106,30 @@ fn a_damaged_sst_file_never_gives_other_entries() {
 }
 
 #[test]
+fn an_index_cannot_list_more_blocks_than_its_file_could_hold() {
+    let entry = |key: &[u8], value: &[u8]| [&[0, key.len() as u8, value.len() as u8], key, value].concat();
+    let open = |blocks: usize| {
+        let mut file = vec![0; 5];
+        // Each gets one restart and an empty trailer, and is found by its offset and size.
+        let mut append = |entries: Vec<u8>| {
+            let handle = [file.len() as u8, entries.len() as u8 + 8];
+            file.extend([&entries[..], &[0, 0, 0, 0, 1, 0, 0, 0], &[0; 5]].concat());
+            handle
+        };
+        let properties = append(entry(b"rocksdb.index.value.is.delta.encoded", &[1]));
+        // The first block is empty, and each of the others is 60 bytes longer than the one before.
+        let growing = [[0, 0, 0, 0].into(), [1, 0, 120].repeat(blocks - 1)].concat();
+        let handles = [entry(b"rocksdb.properties", &properties), growing].map(append);
+        let mut footer = [&[0], handles.as_flattened()].concat();
+        footer.resize(41, 0);
+        file.extend([&footer[..], &5_u32.to_le_bytes(), &0x88e2_41b7_85f4_cff7_u64.to_le_bytes()].concat());
+        tideline_codec::sst::Reader::open(std::io::Cursor::new(file)).map(drop)
+    };
+    open(1).unwrap();
+    assert!(open(30).unwrap_err().to_string().contains("passes the file's end"));
+}
+
+#[test]
 fn damage_that_no_checksum_catches_is_still_no_panic() {
     let (_, real) = snapshot_files("01b-snapshot-format5").pop().unwrap();
     let ours = samples::write_sst(&read_sst(&real).unwrap()[..40].to_vec());
