@@ -1,5 +1,6 @@
 //! The `tideline` binary: the command line, and the wiring of the crates behind each command.
 
+mod admin;
 mod check;
 mod cluster;
 mod detach;
@@ -9,6 +10,7 @@ mod playground;
 mod resources;
 mod serve;
 mod sql;
+mod verify;
 
 use std::io::IsTerminal;
 
@@ -35,6 +37,8 @@ enum Command {
     Detach(detach::Args),
     /// Run SQL on a server: one query, a script on standard input, or a shell.
     Sql(sql::Args),
+    /// Compare a server's tables with the row store, and print the rows that differ.
+    Verify(verify::Args),
 }
 
 #[tokio::main]
@@ -52,6 +56,7 @@ async fn main() {
         Command::Check(args) => check::run(args).await,
         Command::Detach(args) => detach::run(args).await,
         Command::Sql(args) => sql::run(args).await,
+        Command::Verify(args) => verify::run(args).await,
     };
     if let Err(error) = &outcome {
         eprintln!("error: {error:#}");

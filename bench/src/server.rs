@@ -28,6 +28,11 @@ impl Server {
         Self::start(executable, "playground", &[&["--pd-addr", ANY_PORT], args].concat())
     }
 
+    /// Starts `tideline playground` with no tables, in front of the cluster at `pd`.
+    pub fn writer(executable: &Path, pd: &str, args: &[&str]) -> Result<Self> {
+        Self::start(executable, "playground", &[&["--empty", "--pd", pd], args].concat())
+    }
+
     /// Starts `tideline serve` with more arguments.
     pub fn serve(executable: &Path, args: &[&str]) -> Result<Self> {
         Self::start(executable, "serve", args)

@@ -110,6 +110,10 @@ impl Engine {
         Ok(Self(Arc::new(Shared { replica, planner, options, handle, runtime: Some(runtime) })))
     }
 
+    pub(crate) fn replica(&self) -> &Replica {
+        &self.0.replica
+    }
+
     pub(crate) fn options(&self) -> &Options {
         &self.0.options
     }

@@ -12,7 +12,7 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use client::Client;
+pub use client::{Batches, Client, Outcome, StatementError};
 use output::Format;
 use script::Script;
 
@@ -22,20 +22,33 @@ pub struct Args {
     /// Statements, separated by semicolons. Without them: a script on standard input, or a shell
     query: Option<String>,
 
-    /// The server's Flight SQL address
-    #[arg(long, value_name = "HOST:PORT", env = "TIDELINE_FLIGHT_ADDR", default_value = "127.0.0.1:50051")]
-    flight_addr: String,
+    #[command(flatten)]
+    server: Server,
 
     /// How to print results
     #[arg(long, value_enum, default_value_t = Format::Table)]
     format: Format,
 }
 
+/// The flag that says which running server a command is for.
+#[derive(Debug, clap::Args)]
+pub struct Server {
+    /// The server's Flight SQL address
+    #[arg(long, value_name = "HOST:PORT", env = "TIDELINE_FLIGHT_ADDR", default_value = "127.0.0.1:50051")]
+    flight_addr: String,
+}
+
+impl Server {
+    pub async fn connect(&self) -> Result<Client> {
+        Client::connect(&self.flight_addr).await.map_err(|error| {
+            anyhow!("{error:#}. Start `tideline playground` or `tideline serve`, or pass --flight-addr")
+        })
+    }
+}
+
 /// Runs `tideline sql`.
 pub async fn run(args: Args) -> Result<()> {
-    let client = Client::connect(&args.flight_addr).await.map_err(|error| {
-        anyhow!("{error:#}. Start `tideline playground` or `tideline serve`, or pass --flight-addr")
-    })?;
+    let client = args.server.connect().await?;
     let mut session = Session { client, format: args.format };
     let result = match args.query {
         Some(query) => session.run_script([Ok(query)]).await,

@@ -1,14 +1,12 @@
 //! A replica's coming and going, as the cluster sees it: `check`, `detach`, a lost disk, and imports.
 
-use std::path::Path;
-use std::process::Stdio;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::routing::get;
-use serde_json::{Value, json};
-use tempfile::TempDir;
-use tideline_bench::server::{ANY_PORT, Server};
-use tideline_cluster::Pd;
+use serde_json::json;
+use tideline_bench::server::ANY_PORT;
+use tideline_cluster::detach::Footprint;
 use tideline_proto::import_sstpb::import_sst_client::ImportSstClient;
 use tideline_proto::import_sstpb::import_sst_server::{ImportSst, ImportSstServer};
 use tideline_proto::import_sstpb::{
@@ -18,81 +16,12 @@ use tideline_proto::import_sstpb::{
 use tideline_proto::metapb::Store;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::TcpListener;
-use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Code, Request, Response};
 
-use crate::fixture::{PATIENCE, TIDELINE, eventually, execute_all, playground};
-
-/// A playground with one table, `t`, and no replica of its own.
-struct Cluster {
-    server: Server,
-    pd: Pd,
-    address: String,
-}
-
-impl Cluster {
-    async fn start() -> Result<Self> {
-        let server = playground(&["--empty", "--replicas", "0"]).await?;
-        let fill =
-            ["CREATE TABLE t (id BIGINT PRIMARY KEY, v BIGINT)", "INSERT INTO t VALUES (1, 10), (2, 20)"];
-        execute_all(&mut server.session().await?, &fill).await?;
-        let address = server.pd_addr().await?;
-        Ok(Self { pd: Pd::connect(std::slice::from_ref(&address)).await?, server, address })
-    }
-
-    async fn attach(&self, more: &[&str]) -> Result<(Server, TempDir)> {
-        let dir = tempfile::tempdir()?;
-        let args = [&["--pd", &self.address], &serve_args(&dir)?[..], more].concat();
-        let mut server = Server::serve(Path::new(TIDELINE), &args)?;
-        server.ready(PATIENCE).await?;
-        Ok((server, dir))
-    }
-
-    fn spawn(&self, subcommand: &str, args: &[&str]) -> Result<Child> {
-        let mut command = Command::new(TIDELINE);
-        command.args([subcommand, "--pd", &self.address]).args(args).kill_on_drop(true);
-        Ok(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?)
-    }
-
-    fn spawn_serve(&self, dir: &TempDir, more: &[&str]) -> Result<Child> {
-        let listeners = ["--flight-addr", ANY_PORT, "--http-addr", ANY_PORT];
-        self.spawn("serve", &[&serve_args(dir)?[..], &listeners, more].concat())
-    }
-
-    /// Every rule, and the id and labels of every store.
-    async fn state(&self) -> Result<(Value, Vec<String>)> {
-        let http = reqwest::Client::builder().no_proxy().build()?;
-        let rules = http.get(format!("http://{}/pd/api/v1/config/rules", self.address)).send().await?;
-        let stores = self.pd.stores().await?;
-        Ok((
-            rules.json().await?,
-            stores.iter().map(|store| format!("{} {:?}", store.id, store.labels)).collect(),
-        ))
-    }
-
-    async fn tikv(&self) -> Result<Store> {
-        self.pd.stores().await?.into_iter().find(|store| store.labels.is_empty()).context("no TiKV")
-    }
-}
-
-fn serve_args(dir: &TempDir) -> Result<[&str; 6]> {
-    Ok(["--dir", dir.path().to_str().context("not UTF-8")?, "--tables", "test.*", "--addr", ANY_PORT])
-}
-
-/// Waits for a command to end with `code`, having said each of `phrases`.
-async fn ends(child: Child, code: i32, phrases: &[&str]) -> Result<()> {
-    let output = tokio::time::timeout(PATIENCE, child.wait_with_output()).await??;
-    let said = String::from_utf8([output.stdout, output.stderr].concat())?;
-    assert!(output.status.code() == Some(code), "{}: {said}", output.status);
-    assert!(phrases.iter().all(|phrase| said.contains(phrase)), "{phrases:?} in {said}");
-    Ok(())
-}
-
-async fn total(server: &Server) -> Result<i64> {
-    server.session().await?.integer("SELECT sum(v) FROM test.t").await
-}
+use crate::fixture::{eventually, execute_all, refusal};
+use crate::outside::{Cluster, ends, total};
 
 #[tokio::test]
 async fn detach_removes_one_running_set_and_nothing_else() -> Result<()> {
@@ -118,6 +47,61 @@ async fn detach_removes_one_running_set_and_nothing_else() -> Result<()> {
     assert_eq!(cluster.state().await?, before);
     cluster.server.session().await?.execute("INSERT INTO t VALUES (3, 30)").await?;
     assert_eq!(total(&other).await?, 60);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_dead_replica_holds_up_a_merge_until_it_is_detached() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let mut writer = cluster.server.session().await?;
+    writer.execute("SPLIT TABLE t BY (2), (3)").await?;
+    let (replica, _dir) = cluster.attach(&[]).await?;
+    let table = replica.session().await?.table_status("t", "table_id").await?;
+    let [first, second, third] = [1, 2, 3].map(|row| cluster.region_of(table, row));
+    cluster.store.merge(third, second).await?;
+
+    // As in TiKV, a merge starts only if every peer is within ten entries of its leader.
+    drop(replica);
+    execute_all(&mut writer, &["UPDATE t SET v = v + 1 WHERE id = 1"; 12]).await?;
+    let merge = cluster.store.merge(first, second);
+    assert!(tokio::time::timeout(Duration::from_secs(2), merge).await.is_err());
+    assert_eq!(cluster.region_of(table, 1), first);
+
+    ends(cluster.spawn("detach", &["--yes"])?, 0, &["is detached"]).await?;
+    cluster.store.merge(first, second).await?;
+    assert_eq!((cluster.region_of(table, 1), total(&cluster.server).await?), (second, 42));
+    Ok(())
+}
+
+#[tokio::test]
+async fn two_sets_gain_and_lose_tables_without_disturbing_each_other() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let mut writer = cluster.server.session().await?;
+    let (all, _all_dir) = cluster.attach(&["--replica-set", "all"]).await?;
+    let (some, _some_dir) = cluster.attach_to("test.a*", &["--replica-set", "some"]).await?;
+    let (mut all, mut some) = (all.session().await?, some.session().await?);
+    let settles_at = async |set: &str, tables: usize| {
+        let is_settled = async || {
+            let Footprint { rules, stores } = cluster.pd.footprint(&set.parse()?).await?;
+            Ok((rules == tables && stores[0].1 == tables as u64).then_some(()))
+        };
+        eventually(&format!("{set} to have {tables} rules and peers"), is_settled).await
+    };
+
+    for table in ["a1", "a2", "b"] {
+        writer.execute(&format!("CREATE TABLE {table} (id BIGINT PRIMARY KEY)")).await?;
+        writer.execute(&format!("INSERT INTO {table} VALUES (1), (2)")).await?;
+    }
+    settles_at("all", 4).await?;
+    settles_at("some", 2).await?;
+    assert_eq!(some.integer("SELECT count(*) FROM a1, a2").await?, 4);
+    assert!(refusal(some.query("SELECT * FROM b").await)?.message().contains("not replicated"));
+
+    execute_all(&mut writer, &["DROP TABLE a1", "INSERT INTO a2 VALUES (3)"]).await?;
+    settles_at("all", 3).await?;
+    settles_at("some", 1).await?;
+    assert_eq!(some.integer("SELECT count(*) FROM a2").await?, 3);
+    assert_eq!(all.integer("SELECT count(*) FROM a2, b, t").await?, 12);
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! Whole-system tests. Each starts the real `tideline` executable on ports of its own and uses it from
 //! outside: over Flight SQL, and over TiKV's protocol where SQL cannot say what the test needs.
 
+mod admin;
 mod bank;
 mod citizen;
 mod cli;
@@ -8,6 +9,7 @@ mod faults;
 mod fixture;
 mod live;
 mod locks;
+mod outside;
 mod restart;
 mod rows;
 mod tpch;

@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::array::{ArrayRef, BinaryArray, RecordBatch, RecordBatchOptions};
 use arrow::buffer::{BooleanBuffer, ScalarBuffer};
 use arrow::datatypes::SchemaRef;
 
@@ -98,6 +98,13 @@ impl Pack {
     /// The selected rows of a column, in its shown type. Strings are views of the cached bytes.
     pub fn array(&self, column: usize) -> Result<ArrayRef> {
         self.narrow(column)?.widen(&self.readers[column].read.shown, self.indices())
+    }
+
+    /// The handles of the selected rows.
+    pub fn handles(&self) -> Result<BinaryArray> {
+        let all = self.run.handles(self.number)?;
+        let Some(rows) = self.indices() else { return Ok(all) };
+        Ok(BinaryArray::from_iter_values(rows.iter().map(|row| all.value(*row as usize))))
     }
 
     /// The selected rows of some columns, or of none. `schema` has a field of the shown type for each.

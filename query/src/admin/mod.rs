@@ -1,27 +1,100 @@
-//! The statements that start with `ADMIN`.
+//! The `ADMIN` statements: what an operator asks of the replica itself, and not of its rows.
+//!
+//! The command line's `verify`, `resync` and `copy` send these, so a server has one door to guard.
+
+mod check;
+mod compare;
+
+use std::num::NonZeroU64;
+use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
-use datafusion::sql::sqlparser::tokenizer::TokenWithSpan;
+use datafusion::sql::sqlparser::dialect::MySqlDialect;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use tideline_learner::{Catalog, Table};
 
 use crate::engine::Answer;
 use crate::session::Scope;
-use crate::{Engine, Error};
+use crate::sql::is_word;
+use crate::{Engine, Error, ErrorKind};
+
+/// What a check reads from the row store in a second, unless it is told otherwise.
+const DEFAULT_CHECK_RATE: NonZeroU64 = NonZeroU64::new(8 << 20).unwrap();
+const FORMS: &str = "ADMIN CHECK TABLE t [RATE bytes_per_second]";
 
 /// One `ADMIN` statement.
-pub(crate) enum Admin {}
+pub(crate) enum Admin {
+    Check { table: TableName, bytes_per_second: NonZeroU64 },
+}
+
+pub(crate) struct TableName {
+    database: Option<String>,
+    name: String,
+}
 
 impl Admin {
-    /// Parses the tokens after the word `ADMIN`, which hold no whitespace.
-    pub(crate) fn parse(_tokens: &[TokenWithSpan]) -> Result<Self, Error> {
-        Err(Error::unsupported("this ADMIN statement is not supported"))
+    /// Parses the tokens after the word `ADMIN`.
+    pub(crate) fn parse(tokens: &[TokenWithSpan]) -> Result<Self, Error> {
+        let mut parser = Parser::new(&MySqlDialect {}).with_tokens_with_locations(tokens.to_vec());
+        Self::parse_rest(&mut parser)
+            .map_err(|_| Error::invalid(format!("the ADMIN statements are: {FORMS}")))
     }
 
-    /// The columns of its result.
+    fn parse_rest(parser: &mut Parser) -> Result<Self, ParserError> {
+        let admin = if take_words(parser, "CHECK TABLE") {
+            let table = TableName::parse(parser)?;
+            let bytes_per_second =
+                if take_words(parser, "RATE") { rate(parser)? } else { DEFAULT_CHECK_RATE };
+            Self::Check { table, bytes_per_second }
+        } else {
+            return parser.expected("a statement", parser.peek_token());
+        };
+        while parser.consume_token(&Token::SemiColon) {}
+        parser.expect_token(&Token::EOF).map(|_| admin)
+    }
+
+    /// The columns of its answer.
     pub(crate) fn schema(&self) -> SchemaRef {
-        match *self {}
+        match self {
+            Self::Check { .. } => check::schema(),
+        }
     }
 
-    pub(crate) async fn run(&self, _engine: &Engine, _scope: &Scope) -> Result<Answer, Error> {
-        match *self {}
+    pub(crate) async fn run(&self, engine: &Engine, scope: &Scope) -> Result<Answer, Error> {
+        let (replica, database) = (engine.replica(), &scope.database);
+        match self {
+            Self::Check { table, bytes_per_second } => {
+                check::start(replica, table, database, *bytes_per_second).await
+            }
+        }
     }
+}
+
+impl TableName {
+    fn parse(parser: &mut Parser) -> Result<Self, ParserError> {
+        let first = parser.parse_identifier()?.value;
+        Ok(match parser.consume_token(&Token::Period) {
+            true => Self { database: Some(first), name: parser.parse_identifier()?.value },
+            false => Self { database: None, name: first },
+        })
+    }
+
+    fn find(&self, catalog: &Catalog, current_database: &str) -> Result<Arc<Table>, Error> {
+        let (database, name) = (self.database.as_deref().unwrap_or(current_database), &self.name);
+        let missing = || Error::new(ErrorKind::NotFound, format!("table {database}.{name} does not exist"));
+        catalog.table(database, name).cloned().ok_or_else(missing)
+    }
+}
+
+/// Takes all of the unquoted `words`, or none. Few of them are keywords to the parser.
+fn take_words(parser: &mut Parser, words: &str) -> bool {
+    let is_next = |(position, word)| is_word(parser.peek_nth_token_ref(position), word);
+    let are_next = words.split(' ').enumerate().all(is_next);
+    words.split(' ').filter(|_| are_next).for_each(|_| parser.advance_token());
+    are_next
+}
+
+fn rate(parser: &mut Parser) -> Result<NonZeroU64, ParserError> {
+    NonZeroU64::new(parser.parse_literal_uint()?).ok_or_else(|| ParserError::ParserError("no rate".into()))
 }

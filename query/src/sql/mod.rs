@@ -113,7 +113,7 @@ fn create_view(create: CreateView) -> Result<Change, Error> {
     Ok(Change::CreateView { view, replace: create.or_replace })
 }
 
-fn is_word(token: &TokenWithSpan, word: &str) -> bool {
+pub(crate) fn is_word(token: &TokenWithSpan, word: &str) -> bool {
     matches!(&token.token, Token::Word(found) if found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word))
 }
 
