@@ -84,6 +84,11 @@ impl Server {
         }
     }
 
+    /// Sends SIGKILL, and fails unless the server ran until then.
+    pub fn kill(mut self) -> Result<()> {
+        self.process.check_running()
+    }
+
     /// Sends SIGTERM, and fails unless the server ran until then and ends cleanly.
     pub async fn stop(self) -> Result<()> {
         let status = self.process.terminate().await?;

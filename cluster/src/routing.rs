@@ -1,4 +1,7 @@
 //! Finds the store that leads a key's region, and remembers it until a call says otherwise.
+//!
+//! PD goes on naming a dead leader until there is a new one, and the followers of a sleeping region hold no
+//! election until a request wakes one of them. So when PD's choice does not answer, another voter is asked.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -6,10 +9,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use rand::seq::IteratorRandom;
 use tideline_codec::{key, region};
 use tideline_proto::errorpb;
 use tideline_proto::kvrpcpb::Context;
-use tideline_proto::metapb::{Peer, Region};
+use tideline_proto::metapb::{Peer, PeerRole, Region};
 use tideline_proto::tikvpb::tikv_client::TikvClient;
 use tonic::transport::Channel;
 
@@ -110,7 +114,12 @@ impl Router {
         R: Routed,
         F: Future<Output = tonic::Result<tonic::Response<R>>>,
     {
-        let (region, leader) = self.locate(key).await?;
+        let cached = self.cached(key);
+        let is_pds_choice = cached.is_none();
+        let (region, leader) = match cached {
+            Some(cached) => cached,
+            None => self.locate(key).await?,
+        };
         let server = || format!("store {}, the leader of region {},", leader.store_id, region.id);
         let sent = async {
             let client = self.client(leader.store_id).await?;
@@ -120,23 +129,31 @@ impl Router {
             reply.map_err(|status| Error::unreachable(server(), &status))
         };
         let mut reply = sent.await.map(tonic::Response::into_inner).inspect_err(|_| {
-            self.regions.lock().remove(&region.start_key);
+            let others =
+                region.peers.iter().filter(|peer| peer.id != leader.id && peer.role() == PeerRole::Voter);
+            self.expect_leader(&region, others.copied().choose(&mut rand::rng()).filter(|_| is_pds_choice));
             self.stores.lock().remove(&leader.store_id);
         })?;
         let Some(error) = reply.take_region_error() else { return Ok((reply, region)) };
-        match error.not_leader.and_then(|hint| hint.leader) {
-            Some(leader) => self.regions.lock().insert(region.start_key.clone(), (region.clone(), leader)),
-            None => self.regions.lock().remove(&region.start_key),
-        };
+        self.expect_leader(&region, error.not_leader.and_then(|hint| hint.leader));
         Err(Error::Unavailable(format!("{} refused: {}", server(), error.message)))
     }
 
+    /// Says whom to ask next, or with `None` that PD is to be asked.
+    fn expect_leader(&self, region: &Arc<Region>, leader: Option<Peer>) {
+        match leader {
+            Some(leader) => self.regions.lock().insert(region.start_key.clone(), (region.clone(), leader)),
+            None => self.regions.lock().remove(&region.start_key),
+        };
+    }
+
+    fn cached(&self, key: &Bytes) -> Option<(Arc<Region>, Peer)> {
+        let regions = self.regions.lock();
+        let (_, found) = regions.range::<Bytes, _>(..=key).next_back()?;
+        Some(found).filter(|(region, _)| region::contains(region, key)).cloned()
+    }
+
     async fn locate(&self, key: &Bytes) -> Result<(Arc<Region>, Peer)> {
-        let cached =
-            self.regions.lock().range::<Bytes, _>(..=key).next_back().map(|(_, found)| found.clone());
-        if let Some(found) = cached.filter(|(region, _)| region::contains(region, key)) {
-            return Ok(found);
-        }
         let reply = self.pd.region_at(key).await?;
         let (Some(region), Some(leader)) = (reply.region, reply.leader.filter(|leader| leader.id != 0))
         else {

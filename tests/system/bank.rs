@@ -1,23 +1,18 @@
-//! The bank: one teller for each commit protocol moves money between accounts, and every query must find the
-//! same total.
-//!
-//! Each transfer also counts a move on both its accounts. So an audit can tell that it saw no half of a
-//! transfer, and that it saw every transfer acknowledged before it began.
+//! The bank, with one teller for each commit protocol.
 
 use std::cell::Cell;
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
+use rand::SeedableRng;
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use tideline_bench::bank::{self, Audit, Protocol};
 use tideline_bench::server::Server;
 use tideline_bench::session::Session;
 use tonic::Code;
 
-use crate::fixture::{Protocol, agreed, eventually, execute_all, playground, refusal};
+use crate::fixture::{agreed, eventually, playground, refusal};
 
-const ACCOUNTS: i64 = 400;
-const OPENING_BALANCE: i64 = 1000;
 const TELLERS: usize = Protocol::ALL.len();
 /// How many transfers each teller commits in a round.
 const ROUND: i64 = 3;
@@ -31,13 +26,7 @@ pub struct Bank {
 
 impl Bank {
     pub async fn create(playground: &Server) -> Result<Self> {
-        // Every other row is too long to travel inside its lock.
-        let rows = (0..ACCOUNTS).map(|id| {
-            format!("({id}, {OPENING_BALANCE}, 0, '{}')", "x".repeat(if id % 2 == 0 { 300 } else { 3 }))
-        });
-        let create = "CREATE TABLE accounts (id BIGINT PRIMARY KEY, balance BIGINT, moves BIGINT, note TEXT)";
-        let insert = format!("INSERT INTO accounts VALUES {}", rows.collect::<Vec<_>>().join(", "));
-        execute_all(&mut playground.session().await?, &[create, &insert]).await?;
+        bank::create(&mut playground.session().await?).await?;
         Ok(Self {
             flight_addr: playground.flight_addr().await?,
             committed: Default::default(),
@@ -97,13 +86,7 @@ impl Bank {
     /// Returns the number of transfers that the query saw.
     async fn audit(&self, auditor: &mut Session) -> Result<i64> {
         let acknowledged = self.transfers();
-        let answer = auditor.query("SELECT count(*), sum(balance), sum(moves) FROM accounts").await?;
-        let cells = answer.0.concat().iter().map(|cell| cell.parse()).collect::<Result<Vec<i64>, _>>()?;
-        assert_eq!(cells[..2], [ACCOUNTS, ACCOUNTS * OPENING_BALANCE], "the accounts and their total");
-        assert_eq!(cells[2] % 2, 0, "the query saw half of a transfer");
-        let seen = cells[2] / 2;
-        assert!(seen >= acknowledged, "the query saw {seen} of {acknowledged} acknowledged transfers");
-        Ok(seen)
+        Audit::take(auditor).await?.transfers(acknowledged)
     }
 
     async fn teller(&self, teller: usize) -> Result<()> {
@@ -111,11 +94,7 @@ impl Bank {
         Protocol::ALL[teller].select(&mut session).await?;
         let mut random = StdRng::seed_from_u64(teller as u64);
         while self.is_open.get() {
-            // The lower account comes first, so that pessimistic tellers cannot deadlock. Neighbours mostly
-            // share a region, which a one-phase commit needs.
-            let low = random.random_range(0..ACCOUNTS - 1);
-            let high = if random.random() { low + 1 } else { random.random_range(low + 1..ACCOUNTS) };
-            match transfer(&mut session, low, high, random.random_range(-50..=50)).await {
+            match bank::transfer(&mut session, &mut random).await {
                 Ok(()) => self.committed[teller].update(|count| count + 1),
                 failed => {
                     let status = refusal(failed)?;
@@ -126,16 +105,6 @@ impl Bank {
         }
         Ok(())
     }
-}
-
-async fn transfer(session: &mut Session, from: i64, to: i64, amount: i64) -> Result<()> {
-    session.execute("BEGIN").await?;
-    for (id, change) in [(from, -amount), (to, amount)] {
-        let sql =
-            format!("UPDATE accounts SET balance = balance + {change}, moves = moves + 1 WHERE id = {id}");
-        assert_eq!(session.execute(&sql).await?, 1);
-    }
-    session.execute("COMMIT").await.map(drop)
 }
 
 #[tokio::test]

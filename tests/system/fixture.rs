@@ -67,29 +67,3 @@ pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Result<
     }
     bail!("waited {PATIENCE:?} for {what}")
 }
-
-/// A way to commit a transaction.
-#[derive(Clone, Copy, Debug)]
-pub struct Protocol {
-    mode: &'static str,
-    async_commit: bool,
-    one_phase: bool,
-}
-
-impl Protocol {
-    pub const ALL: [Self; 6] = [
-        Self { mode: "optimistic", async_commit: false, one_phase: false },
-        Self { mode: "optimistic", async_commit: true, one_phase: false },
-        Self { mode: "optimistic", async_commit: true, one_phase: true },
-        Self { mode: "pessimistic", async_commit: false, one_phase: false },
-        Self { mode: "pessimistic", async_commit: true, one_phase: false },
-        Self { mode: "pessimistic", async_commit: true, one_phase: true },
-    ];
-
-    pub async fn select(self, session: &mut Session) -> Result<()> {
-        session.execute(&format!("SET tidb_txn_mode = '{}'", self.mode)).await?;
-        session.execute(&format!("SET tidb_enable_async_commit = {}", u8::from(self.async_commit))).await?;
-        session.execute(&format!("SET tidb_enable_1pc = {}", u8::from(self.one_phase))).await?;
-        Ok(())
-    }
-}

@@ -1,10 +1,11 @@
 //! What was written is what is read: at once, in every type, and whichever way it reached the replica.
 
 use anyhow::Result;
+use tideline_bench::bank::Protocol;
 use tideline_bench::server::Server;
 use tideline_bench::session::Session;
 
-use crate::fixture::{Protocol, agreed, execute_all, playground, refusal, replica};
+use crate::fixture::{agreed, execute_all, playground, refusal, replica};
 use crate::wire::Table;
 
 /// A column type, and for two values of it, the literal and the text that comes back.

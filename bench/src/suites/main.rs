@@ -9,6 +9,7 @@ mod peer;
 mod report;
 mod scan;
 mod setup;
+mod soak;
 mod tpch;
 
 use std::num::NonZeroUsize;
@@ -39,6 +40,9 @@ struct Args {
     /// Where to write the results [default: target/bench/SUITE.json]
     #[arg(long, value_name = "PATH")]
     json: Option<PathBuf>,
+
+    #[command(flatten)]
+    soak: soak::Args,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -47,19 +51,23 @@ enum Suite {
     Scan,
     /// The time to load TPC-H, and its 22 queries
     Tpch,
+    /// Bank transfers on real PDs and TiKVs while processes are killed. It needs Go, and times nothing
+    Soak,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let args = Args::parse();
     ensure!(args.sf > 0.0 && args.sf.is_finite(), "--sf must be a positive number");
-    let setup = Setup::prepare(args.sf, args.runs.get(), args.tideline)?;
+    let tideline = args.tideline.map_or_else(setup::build_tideline, Ok)?;
+    let setup = |tideline| Setup::prepare(args.sf, args.runs.get(), tideline);
     let report = match args.suite {
-        Suite::Scan => scan::run(&setup).await?,
-        Suite::Tpch => tpch::run(&setup).await?,
+        Suite::Scan => scan::run(&setup(tideline)?).await?,
+        Suite::Tpch => tpch::run(&setup(tideline)?).await?,
+        Suite::Soak => return soak::run(args.soak, tideline).await,
     };
     print!("{report}");
-    let path = args.json.unwrap_or_else(|| setup.directory.join(format!("{}.json", report.suite)));
+    let path = args.json.unwrap_or(setup::directory()?.join(format!("{}.json", report.suite)));
     std::fs::write(&path, serde_json::to_string_pretty(&report)?)
         .with_context(|| format!("cannot write {}", path.display()))?;
     eprintln!("Wrote {}", path.display());

@@ -16,27 +16,32 @@ pub struct Setup {
     pub threads: usize,
     pub tideline: PathBuf,
     pub python: PathBuf,
-    /// Keeps the virtual environment and the results between runs.
-    pub directory: PathBuf,
     /// Holds the generated rows and the peers' databases.
     pub scratch: TempDir,
 }
 
 impl Setup {
-    pub fn prepare(scale_factor: f64, runs: usize, tideline: Option<PathBuf>) -> Result<Self> {
-        let workspace = Path::new(SOURCES).parent().context("the crate is outside its workspace")?;
-        let directory = workspace.join("target/bench");
-        std::fs::create_dir_all(&directory)?;
+    pub fn prepare(scale_factor: f64, runs: usize, tideline: PathBuf) -> Result<Self> {
         Ok(Self {
             scale_factor,
             runs,
             threads: std::thread::available_parallelism()?.get(),
-            python: install_peers(&directory.join("venv"))?,
-            tideline: tideline.map_or_else(|| build_tideline(workspace), Ok)?,
-            directory,
+            python: install_peers(&directory()?.join("venv"))?,
+            tideline,
             scratch: tempfile::tempdir()?,
         })
     }
+}
+
+/// The folder that keeps the virtual environment and the results between runs.
+pub fn directory() -> Result<PathBuf> {
+    let directory = workspace()?.join("target/bench");
+    std::fs::create_dir_all(&directory)?;
+    Ok(directory)
+}
+
+fn workspace() -> Result<&'static Path> {
+    Path::new(SOURCES).parent().context("the crate is outside its workspace")
 }
 
 fn install_peers(venv: &Path) -> Result<PathBuf> {
@@ -50,7 +55,7 @@ fn install_peers(venv: &Path) -> Result<PathBuf> {
     Ok(python)
 }
 
-fn build_tideline(workspace: &Path) -> Result<PathBuf> {
+pub fn build_tideline() -> Result<PathBuf> {
     #[derive(serde::Deserialize)]
     struct Message {
         executable: Option<PathBuf>,
@@ -67,13 +72,13 @@ fn build_tideline(workspace: &Path) -> Result<PathBuf> {
             cargo.env_remove(name);
         }
     }
-    let messages = output(cargo.args(build).current_dir(workspace))?;
+    let messages = output(cargo.args(build).current_dir(workspace()?))?;
     let messages = serde_json::Deserializer::from_slice(&messages).into_iter::<Message>();
     let messages = messages.collect::<Result<Vec<_>, _>>()?;
     messages.into_iter().find_map(|message| message.executable).context("cargo built no executable")
 }
 
-fn output(command: &mut Command) -> Result<Vec<u8>> {
+pub fn output(command: &mut Command) -> Result<Vec<u8>> {
     let output =
         command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot run {command:?}"))?;
     ensure!(output.status.success(), "{command:?} ended with {}", output.status);
