@@ -24,6 +24,8 @@ const REWRITE_RATIO: usize = 4;
 const MAX_LAYERS: usize = 6;
 /// A partial compaction leaves a delta alone if it is this many times the size of all after it.
 const TIER_RATIO: usize = 2;
+/// Bounds a compaction's memory. A segment with more layers is merged in steps, the oldest first.
+pub(crate) const MAX_MERGED_LAYERS: usize = 8;
 
 /// A segment's need for compaction.
 pub(crate) struct Need {
@@ -35,7 +37,7 @@ pub(crate) struct Need {
 
 impl Need {
     /// It reads no file. Segments with a damaged file need replacing instead.
-    pub fn of(segment: &Segment, context: &Context, oldest: impl FnOnce() -> Timestamp) -> Option<Need> {
+    pub fn of(segment: &Segment, context: &Context, oldest: Timestamp) -> Option<Need> {
         let stable = &segment.layers.first()?.run.summary;
         if segment.damaged_file().is_some() {
             return None;
@@ -46,10 +48,9 @@ impl Need {
         let mut full = delta_rows as f64 / delta_limit as f64;
 
         let is_cut_through = !segment.range.covers(&stable.first, &stable.last);
-        let is_mostly_garbage = stable.ended * REWRITE_RATIO >= stable.rows.max(context.config.pack_rows);
         let is_oversized = stable.rows >= context.config.segment_rows.saturating_mul(2)
             && stable.rows - stable.ended > context.config.segment_rows;
-        if is_cut_through || is_oversized || (is_mostly_garbage && stable.max_end_ts <= oldest()) {
+        if is_cut_through || is_oversized || Need::after_gc(segment, context).is_some_and(|from| from <= oldest) {
             full = full.max(1.0);
         }
         let closed = segment.closed_layers();
@@ -64,9 +65,20 @@ impl Need {
         (urgency >= 1.0).then_some(Need { urgency, keep })
     }
 
+    /// The `oldest` at which a segment will need compaction though nothing else changes, if there is one.
+    pub fn after_gc(segment: &Segment, context: &Context) -> Option<Timestamp> {
+        let stable = &segment.layers.first()?.run.summary;
+        (stable.ended * REWRITE_RATIO >= stable.rows.max(context.config.pack_rows)).then_some(stable.max_end_ts)
+    }
+
     /// Compacts a closed segment, which may be a later state of the one that was judged.
     pub fn meet(&self, source: Arc<Segment>, context: &Arc<Context>, oldest: Timestamp) -> Result<Compacted> {
         let keep = self.keep.min(source.layers.len().saturating_sub(2));
+        let forgets_deletes = keep == 0 && source.layers.len() <= MAX_MERGED_LAYERS;
+        let source = match source.layers.get(..keep + MAX_MERGED_LAYERS) {
+            Some(first) => Segment::new(source.range.clone(), first.to_vec(), source.marked_rows()),
+            None => source,
+        };
         let runs = source.runs().skip(keep).collect_vec();
         let mut types = Types::default();
         for run in &runs {
@@ -77,7 +89,7 @@ impl Need {
             _ => RunLimit { rows: usize::MAX, bytes: usize::MAX },
         };
         let mut writer = RunWriter::new(context, types, limit);
-        let mut collector = Collector { oldest, forgets_deletes: keep == 0, last: None };
+        let mut collector = Collector { oldest, forgets_deletes, last: None };
         let mut cursors: Vec<Cursor> =
             runs.iter().map(|run| Cursor::new(run, &source.range)).try_collect()?;
         while let Some(batch) = next_batch(&mut cursors)? {

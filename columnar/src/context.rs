@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::cache::Cache;
-use crate::files::owned::FileId;
+use crate::files::owned::{Directory, FileId};
 use crate::{Error, Files, Result};
 
 /// The most rows that a pack may be set to hold.
@@ -15,21 +15,31 @@ const MAX_PACK_ROWS: usize = 1 << 16;
 pub struct Config {
     /// The most rows in a pack, from 1 to 65,536.
     pub pack_rows: usize,
+    /// A pack of wide rows is cut short at about this size. Sorting, staging and compaction each hold a
+    /// fixed number of packs.
+    pub pack_bytes: usize,
     /// The versions that a segment is split to hold. At least `pack_rows`.
     pub segment_rows: usize,
-    /// The memory for hot columns.
+    /// The memory for hot columns, and for what is known about files.
     pub cache_bytes: usize,
+}
+
+impl Config {
+    /// The most packs that a compaction holds: one of each layer that it merges, and two copies of those.
+    pub const COMPACTION_PACKS: usize = 3 * crate::compact::MAX_MERGED_LAYERS;
+    /// The most packs that a [`Stager`](crate::Stager) holds: what it has gathered, joined and encoded.
+    pub const STAGING_PACKS: usize = 6;
 }
 
 impl Default for Config {
     fn default() -> Config {
-        Config { pack_rows: 1 << 14, segment_rows: 1 << 20, cache_bytes: 1 << 30 }
+        Config { pack_rows: 1 << 14, pack_bytes: 16 << 20, segment_rows: 1 << 20, cache_bytes: 1 << 30 }
     }
 }
 
 pub(crate) struct Context {
     pub config: Config,
-    pub files: Arc<dyn Files>,
+    pub files: Arc<Directory>,
     pub cache: Cache,
     next_id: AtomicU64,
 }
@@ -41,6 +51,7 @@ impl Context {
                 "pack_rows must be from 1 to {MAX_PACK_ROWS}, and at most segment_rows"
             )));
         }
+        let files = Directory::new(files);
         Ok(Context { cache: Cache::new(config.cache_bytes)?, config, files, next_id: AtomicU64::new(1) })
     }
 

@@ -35,6 +35,7 @@ mod versions;
 pub use context::Config;
 pub use cut::{Cut, ManifestChange};
 pub use error::{Error, Result};
+pub use files::owned::{Directory, Extent, NewFile, OwnedFile};
 pub use files::{DiskFiles, FileWriter, Files, MemoryFiles};
 pub use range::HandleRange;
 pub use run::writer::{Staged, Stager};

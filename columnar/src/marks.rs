@@ -17,6 +17,7 @@ use arrow::array::{Array, BinaryArray, UInt64Array};
 use bytes::{Buf, BufMut, TryGetError};
 use tideline_safets::Timestamp;
 
+use crate::cache::Weigh;
 use crate::context::Context;
 use crate::files::owned::{Extent, FORMAT, FileId, NewFile, OwnedFile};
 use crate::run::{KeyColumn, Run};
@@ -39,6 +40,12 @@ pub(crate) struct Mark {
 /// The marks that one run gave rise to, by the pack that they fall on. No list is empty.
 #[derive(Debug, Default)]
 pub(crate) struct Marks(pub BTreeMap<PackId, Vec<Mark>>);
+
+impl Weigh for Marks {
+    fn weight_bytes(&self) -> usize {
+        self.0.values().map(|marks| size_of::<(PackId, Vec<Mark>)>() + size_of::<Mark>() * marks.capacity()).sum()
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct MarkFile {

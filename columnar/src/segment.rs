@@ -13,6 +13,7 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 use tideline_safets::Timestamp;
 
+use crate::cache::Part;
 use crate::context::Context;
 use crate::marks::{Mark, MarkFile, Marks, PackId};
 use crate::run::Run;
@@ -24,38 +25,47 @@ use crate::{HandleRange, Result, Versions};
 const OPEN_RUN_RATIO: usize = 4;
 
 /// A run in its place in a segment, with the marks between it and the layers before it.
-#[derive(Clone)]
 pub(crate) struct Layer {
     pub run: Arc<Run>,
-    marks: OnceLock<Arc<Marks>>,
+    /// From when they are looked up until they have a file.
+    unwritten: Mutex<Option<Arc<Marks>>>,
     /// Set once the marks are durable: `None` if there are none.
     pub mark_file: OnceLock<Option<MarkFile>>,
 }
 
 impl Layer {
     pub fn new(run: Arc<Run>) -> Arc<Layer> {
-        Arc::new(Layer { run, marks: OnceLock::new(), mark_file: OnceLock::new() })
+        Arc::new(Layer { run, unwritten: Mutex::default(), mark_file: OnceLock::new() })
+    }
+
+    fn copy(&self) -> Arc<Layer> {
+        let unwritten = Mutex::new(self.unwritten.lock().clone());
+        Arc::new(Layer { run: self.run.clone(), unwritten, mark_file: self.mark_file.clone() })
     }
 
     /// Its marks, from memory, from their file, or by looking its versions up.
-    pub fn marks(&self, earlier: &[Arc<Layer>], range: &HandleRange) -> Result<&Marks> {
-        if let Some(marks) = self.marks.get() {
+    pub fn marks(&self, earlier: &[Arc<Layer>], range: &HandleRange) -> Result<Arc<Marks>> {
+        if let Some(marks) = self.unwritten.lock().clone() {
             return Ok(marks);
         }
-        let marks = match self.mark_file.get() {
-            Some(Some(file)) => file.read()?,
-            Some(None) => Marks::default(),
-            None => Marks::find(&self.run, &earlier.iter().map(|layer| &layer.run).collect_vec(), range)?,
-        };
-        Ok(self.marks.get_or_init(|| Arc::new(marks)))
+        match self.mark_file.get() {
+            Some(Some(file)) => self.run.cache().get(&(file.id, 0, Part::Marks), || file.read()),
+            Some(None) => Ok(Arc::default()),
+            None => {
+                let found = Marks::find(&self.run, &earlier.iter().map(|layer| &layer.run).collect_vec(), range)?;
+                Ok(self.unwritten.lock().insert(Arc::new(found)).clone())
+            }
+        }
     }
 
     /// Writes its marks to a file, if they are known and have none.
     pub fn persist_marks(&self, context: &Context) -> Result<()> {
-        if let (Some(marks), None) = (self.marks.get(), self.mark_file.get()) {
+        let Some(marks) = self.unwritten.lock().clone() else { return Ok(()) };
+        if self.mark_file.get().is_none() {
             let file = (!marks.0.is_empty()).then(|| marks.write(context)).transpose()?;
             self.mark_file.get_or_init(|| file);
         }
+        *self.unwritten.lock() = None;
         Ok(())
     }
 }
@@ -142,11 +152,15 @@ impl Segment {
         Ok(settled.clone())
     }
 
-    /// Every mark on a pack. The segment must have been settled.
-    pub fn marks_on(&self, pack: PackId) -> impl Iterator<Item = &Mark> {
-        let marks =
-            self.layers.iter().map(|layer| layer.marks.get().expect("a settled segment has its marks"));
-        marks.filter_map(move |marks| marks.0.get(&pack)).flatten()
+    /// The rows of a pack that no mark ends at or below `read_ts`.
+    pub fn unmarked_at(&self, pack: PackId, rows: usize, read_ts: Timestamp) -> Result<Mask> {
+        let mut mask = Mask::all(rows);
+        for (position, layer) in self.layers.iter().enumerate() {
+            let marks = layer.marks(&self.layers[..position], &self.range)?;
+            let in_force = marks.0.get(&pack).into_iter().flatten().filter(|mark| mark.end_ts <= read_ts);
+            in_force.for_each(|mark| mask.clear(mark.row as usize));
+        }
+        Ok(mask)
     }
 
     /// Keeps the first `keep` layers. The `rest` must hold all the versions of those they replace
@@ -214,7 +228,7 @@ impl Segment {
         let range = Some(self.range.intersect(range)).filter(|range| !range.is_empty())?;
         // The layers are copied because marks found from now on hold for one part only.
         let layers = self.layers.iter().filter(|layer| layer.run.touches(&range));
-        let layers = layers.map(|layer| Arc::new(Layer::clone(layer))).collect();
+        let layers = layers.map(|layer| layer.copy()).collect();
         Some(Segment::new(range, layers, 0))
     }
 

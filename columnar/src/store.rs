@@ -12,7 +12,7 @@ use crate::context::Context;
 use crate::cut::Durability;
 use crate::segment::{Layer, Segment};
 use crate::table::Table;
-use crate::{Config, Cut, Error, Files, HandleRange, Result, Staged, Stager, Versions, View, manifest};
+use crate::{Config, Cut, Files, HandleRange, Result, Staged, Stager, Versions, View, manifest};
 
 /// A physical table id: that of a table, or of one partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -31,6 +31,9 @@ pub struct TableStats {
     pub segments: u64,
 }
 
+/// A compaction takes the neediest segment of this many tables that have one.
+const TABLES_COMPARED: usize = 16;
+
 /// A segment that needs compaction.
 struct Candidate {
     id: TableId,
@@ -47,7 +50,10 @@ pub struct Store {
     context: Arc<Context>,
     tables: RwLock<BTreeMap<TableId, Arc<Table>>>,
     durability: Arc<Durability>,
-    compacting: Mutex<()>,
+    /// The tables that may need compaction, each from some `oldest` on. No other costs anything when idle.
+    untidy: Mutex<BTreeMap<TableId, Timestamp>>,
+    /// Holds the table at which the next search for a segment starts.
+    compacting: Mutex<TableId>,
 }
 
 impl Store {
@@ -58,14 +64,10 @@ impl Store {
         manifest: impl IntoIterator<Item = (Vec<u8>, Vec<u8>)>,
         config: Config,
     ) -> Result<Store> {
-        let context = Arc::new(Context::new(config, files.clone())?);
+        let context = Arc::new(Context::new(config, files)?);
         let stored = manifest::load(&context, manifest)?;
         let named = BTreeSet::from_iter(stored.values().flat_map(|table| table.manifest.files.keys()));
-        for name in files.list().map_err(|error| Error::io(".", error))? {
-            if !named.contains(&name) {
-                files.remove(&name).map_err(|error| Error::io(&name, error))?;
-            }
-        }
+        context.files.sweep(|name| named.contains(name))?;
         let (mut tables, mut durability) = (BTreeMap::new(), Durability::default());
         for (id, table) in stored {
             tables.insert(id, Table::new(&context, table.segments));
@@ -73,9 +75,10 @@ impl Store {
         }
         Ok(Store {
             context,
+            untidy: Mutex::new(tables.keys().map(|id| (*id, Timestamp::ZERO)).collect()),
             tables: RwLock::new(tables),
             durability: Arc::new(durability),
-            compacting: Mutex::new(()),
+            compacting: Mutex::new(TableId(0)),
         })
     }
 
@@ -127,6 +130,8 @@ impl Store {
             written: None,
         };
         changes.epoch += 1;
+        // Closing its runs may leave a segment with too many.
+        self.untidy.lock().extend(changes.tables.keys().map(|id| (*id, Timestamp::ZERO)));
         cut
     }
 
@@ -138,8 +143,8 @@ impl Store {
     /// Compacts the segment that needs it most, or returns false if none does. The result becomes
     /// durable with the next cut. No read may go below the `oldest` of its table from now on.
     pub fn compact(&self, oldest: &dyn Fn(TableId) -> Timestamp) -> Result<bool> {
-        let _turn = self.compacting.lock();
-        let Some(Candidate { id, table, range, need }) = self.neediest(oldest)? else { return Ok(false) };
+        let mut turn = self.compacting.lock();
+        let Some(Candidate { id, table, range, need }) = self.neediest(&mut turn, oldest)? else { return Ok(false) };
         // Taken before the segment is, so a cut that records a lower `oldest` cannot hold the result.
         let oldest = oldest(id);
         let segments = table.close(range.clone()).segments()?;
@@ -152,25 +157,44 @@ impl Store {
         Ok(true)
     }
 
-    fn neediest(&self, oldest: &dyn Fn(TableId) -> Timestamp) -> Result<Option<Candidate>> {
-        let tables = self.tables.read().clone();
-        let mut neediest: Option<Candidate> = None;
-        for (id, table) in tables {
-            for segment in table.now().segments()?.iter() {
-                if let Some(need) = Need::of(segment, &self.context, || oldest(id))
-                    && neediest.as_ref().is_none_or(|most| need.urgency > most.need.urgency)
-                {
-                    neediest =
-                        Some(Candidate { id, table: table.clone(), range: segment.range.clone(), need });
-                }
+    fn neediest(&self, next: &mut TableId, oldest: &dyn Fn(TableId) -> Timestamp) -> Result<Option<Candidate>> {
+        let untidy = {
+            let untidy = self.untidy.lock();
+            Vec::from_iter(untidy.range(*next..).chain(untidy.range(..*next)).map(|(id, from)| (*id, *from)))
+        };
+        let mut candidates = Vec::new();
+        for (id, _) in untidy.into_iter().filter(|(id, from)| *from <= oldest(*id)) {
+            if candidates.len() == TABLES_COMPARED {
+                *next = id;
+                break;
             }
+            candidates.extend(self.judge(id, oldest(id))?);
         }
-        Ok(neediest)
+        Ok(candidates.into_iter().max_by(|left, right| left.need.urgency.total_cmp(&right.need.urgency)))
+    }
+
+    /// A table's neediest segment. If it has none, the table is left alone until it changes or GC moves.
+    fn judge(&self, id: TableId, oldest: Timestamp) -> Result<Option<Candidate>> {
+        // Before the segments are taken, so that a change made meanwhile lists the table again.
+        self.untidy.lock().remove(&id);
+        let list = |from| {
+ self.untidy.lock().entry(id).or_insert(from);
+ };
+        let table = self.table_or_new(id);
+        let segments = table.now().segments().inspect_err(|_| list(Timestamp::ZERO))?;
+        let needs = segments.iter().filter_map(|segment| Some((segment, Need::of(segment, &self.context, oldest)?)));
+        let neediest = needs.max_by(|(_, left), (_, right)| left.urgency.total_cmp(&right.urgency));
+        let after_gc = || segments.iter().filter_map(|segment| Need::after_gc(segment, &self.context)).min();
+        neediest.as_ref().map(|_| Timestamp::ZERO).or_else(after_gc).into_iter().for_each(list);
+        Ok(neediest.map(|(segment, need)| Candidate { id, table, range: segment.range.clone(), need }))
     }
 
     /// The key ranges that need a file which has been found damaged, each with that file's name. A range
     /// is listed until it is replaced.
     pub fn damage(&self) -> Result<Vec<(TableId, HandleRange, String)>> {
+        if !self.context.files.has_damage() {
+            return Ok(Vec::new());
+        }
         let tables = self.tables.read().clone();
         let is_suspect =
             |table: &Table| table.peek().0.iter().any(|segment| segment.damaged_file().is_some());
@@ -189,9 +213,14 @@ impl Store {
         (changes.applied_bytes - changes.flushed_bytes) as usize
     }
 
-    /// The memory held by hot columns. At most [`Config::cache_bytes`].
+    /// The memory held by hot columns, footers and marks. At most [`Config::cache_bytes`].
     pub fn cached_bytes(&self) -> usize {
         self.context.cache.bytes()
+    }
+
+    /// The memory held by pack statistics, for which the cache makes way.
+    pub fn statistics_bytes(&self) -> usize {
+        self.context.cache.reserved_bytes()
     }
 
     /// Whether anything has changed that no committed cut includes.
@@ -234,6 +263,7 @@ impl Store {
 
     /// It follows the change, so at worst a table is in one cut more than it need be.
     fn note_change(&self, table: TableId, bytes: usize) {
+        self.untidy.lock().insert(table, Timestamp::ZERO);
         let mut changes = self.durability.changes.lock();
         let epoch = changes.epoch;
         changes.tables.insert(table, epoch);

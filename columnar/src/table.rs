@@ -16,8 +16,8 @@ use crate::segment::{Layer, Segment};
 use crate::versions::Types;
 use crate::{HandleRange, Result, Versions};
 
-/// Consecutive applies are sorted together, up to this much memory.
-const SORT_BYTES: usize = 64 << 20;
+/// Consecutive applies are sorted together, up to the size of this many packs.
+const SORT_PACKS: usize = 4;
 
 /// Segments in key order, covering every handle.
 pub(crate) type Segments = Arc<[Arc<Segment>]>;
@@ -51,6 +51,7 @@ struct Log {
     /// The moment at the end of the log, if one has been asked for.
     latest: Option<Arc<OnceLock<Segments>>>,
     types: Types,
+    sort_bytes: usize,
 }
 
 impl Log {
@@ -60,7 +61,7 @@ impl Log {
         self.changes.pop_back_if(|last| matches!(last, Change::Publish(slot) if slot.strong_count() == 0));
         match (self.changes.back_mut(), change) {
             (Some(Change::Apply { batches, bytes }), Change::Apply { batches: more, bytes: added })
-                if *bytes + added <= SORT_BYTES =>
+                if *bytes + added <= self.sort_bytes =>
             {
                 batches.extend(more);
                 *bytes += added;
@@ -123,7 +124,8 @@ impl Table {
         }
         segments.extend(next.map(|start| empty(start, None)));
         let (changes, types) = Default::default();
-        let log = Log { segments: segments.into(), changes, pending_rows: 0, latest: None, types };
+        let sort_bytes = SORT_PACKS * context.config.pack_bytes;
+        let log = Log { segments: segments.into(), changes, pending_rows: 0, latest: None, types, sort_bytes };
         Arc::new(Table { context: context.clone(), log: Mutex::new(log), working: Mutex::new(()) })
     }
 

@@ -13,10 +13,10 @@ use super::KeyColumn;
 use crate::files::owned::FileId;
 use crate::stats::ColumnStats;
 use crate::versions::{OwnedKey, Types};
-use crate::{ColumnId, HandleRange, Versions};
+use crate::{ColumnId, Config, HandleRange, Versions};
 
-/// A pack of wide rows is cut short at about this size.
-pub(crate) const PACK_BYTES: usize = 16 << 20;
+/// About what the two bounds of a string column take, beside the rest of its statistics.
+const STRING_BOUNDS_BYTES: usize = 64;
 
 /// The contents of a pack.
 pub(crate) struct PackData {
@@ -27,9 +27,9 @@ pub(crate) struct PackData {
 
 impl PackData {
     /// Cuts sorted versions into packs, keeping a row's versions together if they fit.
-    pub fn cut(versions: &Versions, pack_rows: usize) -> Vec<Versions> {
+    pub fn cut(versions: &Versions, config: &Config) -> Vec<Versions> {
         let row_bytes = versions.data_bytes().div_ceil(versions.len().max(1)).max(1);
-        let rows = (PACK_BYTES / row_bytes).clamp(1, pack_rows);
+        let rows = (config.pack_bytes / row_bytes).clamp(1, config.pack_rows);
         let is_boundary = |row: &usize| {
             *row == versions.len() || versions.handles.value(*row) != versions.handles.value(row - 1)
         };
@@ -144,6 +144,13 @@ impl Index {
             first: self.packs[0].first.clone(),
             last: self.packs[self.packs.len() - 1].last.handle.clone(),
         }
+    }
+
+    /// About the memory that it takes, with the bitmap that a segment may keep for each pack.
+    pub fn memory_bytes(&self) -> usize {
+        let columns = self.ids.len() * (size_of::<ColumnStats>() + STRING_BOUNDS_BYTES);
+        let pack = |pack: &PackInfo| size_of::<PackInfo>() + 2 * pack.first.len() + pack.rows / 8 + columns;
+        columns + self.packs.iter().map(pack).sum::<usize>()
     }
 
     /// Where a column is among the run's, if the run has it.

@@ -18,9 +18,9 @@ use arrow::datatypes::{DataType, UInt64Type};
 use parking_lot::RwLock;
 use tideline_safets::Timestamp;
 
-use self::index::{Index, PACK_BYTES, PackData, PackInfo, Summary};
+use self::index::{Index, PackData, PackInfo, Summary};
 use self::parquet::{ParquetWriter, RunFile};
-use crate::cache::Part;
+use crate::cache::{Cache, Part};
 use crate::context::Context;
 use crate::files::owned::FileId;
 use crate::scan::Narrow;
@@ -64,16 +64,15 @@ impl Run {
         let mut types = Types::default();
         types.extend(versions.types())?;
         let (mut packs, mut infos) = (Vec::new(), Vec::<PackInfo>::new());
-        for versions in PackData::cut(versions, context.config.pack_rows) {
+        for versions in PackData::cut(versions, &context.config) {
             let pack = PackData::new(versions, infos.last().map(|info| &info.last));
             infos.push(pack.describe(&types));
             packs.push(pack);
         }
         let index = Index::new(types, infos);
         let summary = index.summary(context.new_id());
-        let open = summary.rows <= context.config.pack_rows / 2 && summary.bytes <= PACK_BYTES / 2;
-        let (context, home) = (context.clone(), RwLock::new(Home::Memory(packs.into())));
-        Ok(Arc::new(Run { context, summary, index: index.into(), home, open: open.into() }))
+        let open = summary.rows <= context.config.pack_rows / 2 && summary.bytes <= context.config.pack_bytes / 2;
+        Ok(Run::new(context, summary, Home::Memory(packs.into()), Some(index), open))
     }
 
     pub fn in_file(
@@ -82,9 +81,27 @@ impl Run {
         file: RunFile,
         index: Option<Index>,
     ) -> Arc<Run> {
-        let (index, home) =
-            (index.map(OnceLock::from).unwrap_or_default(), RwLock::new(Home::File(Arc::new(file))));
-        Arc::new(Run { context: context.clone(), summary, index, home, open: false.into() })
+        Run::new(context, summary, Home::File(Arc::new(file)), index, false)
+    }
+
+    fn new(context: &Arc<Context>, summary: Summary, home: Home, index: Option<Index>, open: bool) -> Arc<Run> {
+        let (context, home) = (context.clone(), RwLock::new(home));
+        let run = Run { context, summary, index: OnceLock::new(), home, open: open.into() };
+        if let Some(index) = index {
+            run.keep(index);
+        }
+        Arc::new(run)
+    }
+
+    fn keep(&self, index: Index) -> &Index {
+        self.index.get_or_init(|| {
+            self.context.cache.reserve(index.memory_bytes());
+            index
+        })
+    }
+
+    pub fn cache(&self) -> &Cache {
+        &self.context.cache
     }
 
     pub fn id(&self) -> FileId {
@@ -144,14 +161,20 @@ impl Run {
         if let Some(index) = self.index.get() {
             return Ok(index);
         }
-        let index = self.file().expect("a run in memory is made with its index").read_index()?;
-        Ok(self.index.get_or_init(|| index))
+        let (index, footer) = self.file().expect("a run in memory is made with its index").read_footer()?;
+        self.cache().get(&(self.id(), 0, Part::Footer), || Ok(footer))?;
+        Ok(self.keep(index))
+    }
+
+    fn read_chunk(&self, file: &RunFile, number: usize, column: usize) -> Result<ArrayRef> {
+        let footer = self.cache().get(&(self.id(), 0, Part::Footer), || Ok(file.read_footer()?.1))?;
+        file.read(&footer, number, column)
     }
 
     fn read_key(&self, number: usize, column: KeyColumn) -> Result<ArrayRef> {
         match self.home() {
             Home::Memory(packs) => Ok(packs[number].key_column(column)),
-            Home::File(file) => file.read(number, column as usize),
+            Home::File(file) => self.read_chunk(&file, number, column as usize),
         }
     }
 
@@ -160,7 +183,7 @@ impl Run {
         let values = match (index.position(id), self.home()) {
             (None, _) => new_null_array(stored, index.packs[number].rows),
             (Some(_), Home::Memory(packs)) => packs[number].versions.column(id, stored).values,
-            (Some(position), Home::File(file)) => file.read(number, KeyColumn::ALL.len() + position)?,
+            (Some(position), Home::File(file)) => self.read_chunk(&file, number, KeyColumn::ALL.len() + position)?,
         };
         Ok(Column { id, absent: index.stats(number, id).absent_rows(&values), values })
     }
@@ -186,20 +209,14 @@ impl Run {
     pub fn handles(&self, number: usize) -> Result<BinaryArray> {
         let load =
             || Ok(Arc::new(detached(self.read_key(number, KeyColumn::Handle)?.as_binary())) as ArrayRef);
-        Ok(self
-            .context
-            .cache
-            .key(&(self.id(), number, Part::Key(KeyColumn::Handle)), load)?
+        Ok(self.cache().get(&(self.id(), number, Part::Key(KeyColumn::Handle)), load)?
             .as_binary()
             .clone())
     }
 
     /// The `BeginTs` or `EndTs` of each row.
     pub fn timestamps(&self, number: usize, column: KeyColumn) -> Result<UInt64Array> {
-        let array = self
-            .context
-            .cache
-            .key(&(self.id(), number, Part::Key(column)), || self.read_key(number, column))?;
+        let array = self.cache().get(&(self.id(), number, Part::Key(column)), || self.read_key(number, column))?;
         Ok(array.as_primitive().clone())
     }
 
@@ -223,7 +240,7 @@ impl Run {
     pub fn narrow(&self, number: usize, reader: &Reader) -> Result<Arc<Narrow>> {
         let stats = self.index()?.stats(number, reader.read.id);
         let address = (self.id(), number, Part::Values(reader.read.id, reader.form(&stats)));
-        self.context.cache.values(&address, || {
+        self.cache().get(&address, || {
             let mut narrow = Narrow::new(&reader.round(self.filled(number, reader)?));
             // Any NULLs that the statistics do not count belong to deletes.
             narrow.nulls.take_if(|_| reader.shown_stats(stats).nulls == 0);
@@ -253,6 +270,8 @@ impl Drop for Run {
     /// Frees its share of the cache. Filled and rounded forms are left to eviction.
     fn drop(&mut self) {
         let Some(index) = self.index.get() else { return };
+        self.cache().release(index.memory_bytes());
+        self.cache().remove(&(self.id(), 0, Part::Footer));
         let columns = index.types.iter().map(|(id, _)| Part::Values(id, Form::default()));
         for part in columns.chain(KeyColumn::ALL.map(Part::Key)) {
             (0..index.packs.len())

@@ -4,7 +4,7 @@
 //! The footer carries our pack statistics and a checksum of every column chunk, and the manifest a
 //! checksum of the footer. So no byte reaches the Parquet decoder unchecked.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use super::KeyColumn;
 use super::index::{Index, PackData, PackInfo};
+use crate::cache::Weigh;
 use crate::context::Context;
 use crate::files::owned::{Extent, FORMAT, FileId, NewFile, OwnedFile};
 use crate::versions::Types;
@@ -117,28 +118,31 @@ fn properties(schema: &Schema) -> WriterProperties {
     properties.build()
 }
 
-/// A run's file. Its footer is read when it is first needed.
+/// A run's file.
 pub(crate) struct RunFile {
     pub file: Arc<OwnedFile>,
     pub footer: Extent,
-    layout: OnceLock<Layout>,
 }
 
-struct Layout {
+/// Where a file's column chunks are, and their checksums.
+pub(crate) struct Footer {
     metadata: ArrowReaderMetadata,
     checksums: Vec<Vec<u32>>,
+    bytes: usize,
+}
+
+impl Weigh for Footer {
+    fn weight_bytes(&self) -> usize {
+        self.bytes
+    }
 }
 
 impl RunFile {
     pub fn new(file: Arc<OwnedFile>, footer: Extent) -> RunFile {
-        RunFile { file, footer, layout: OnceLock::new() }
+        RunFile { file, footer }
     }
 
-    pub fn read_index(&self) -> Result<Index> {
-        Ok(self.read_footer()?.0)
-    }
-
-    fn read_footer(&self) -> Result<(Index, &Layout)> {
+    pub fn read_footer(&self) -> Result<(Index, Footer)> {
         let parsed = ParquetMetaDataReader::new().parse_and_finish(&self.file.read(self.footer)?);
         let metadata = parsed
             .and_then(|metadata| ArrowReaderMetadata::try_new(Arc::new(metadata), Default::default()))
@@ -159,15 +163,12 @@ impl RunFile {
             .skip(KeyColumn::ALL.len())
             .map(|field| field.data_type().clone());
         let index = Index::new(Types(columns.into_iter().zip(stored).collect()), packs);
-        Ok((index, self.layout.get_or_init(|| Layout { metadata, checksums })))
+        Ok((index, Footer { bytes: metadata.metadata().memory_size(), metadata, checksums }))
     }
 
     /// Reads, checks and decodes one column of one pack.
-    pub fn read(&self, number: usize, column: usize) -> Result<ArrayRef> {
-        let Layout { metadata, checksums } = match self.layout.get() {
-            Some(layout) => layout,
-            None => self.read_footer()?.1,
-        };
+    pub fn read(&self, footer: &Footer, number: usize, column: usize) -> Result<ArrayRef> {
+        let Footer { metadata, checksums, .. } = footer;
         let group = metadata.metadata().row_group(number);
         let (offset, len) = group.column(column).byte_range();
         let bytes = self.file.read(Extent { offset, len, checksum: checksums[number][column] })?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Run;
-use super::index::{Index, PACK_BYTES, PackData, PackInfo};
+use super::index::{Index, PackData, PackInfo};
 use super::parquet::ParquetWriter;
 use crate::context::Context;
 use crate::files::owned::FileId;
@@ -59,7 +59,7 @@ impl RunWriter {
     pub fn push(&mut self, versions: Versions) -> Result<()> {
         self.types.extend(versions.types())?;
         self.hold(versions);
-        if self.buffered_rows > self.context.config.pack_rows || self.buffered_bytes > PACK_BYTES {
+        if self.buffered_rows > self.context.config.pack_rows || self.buffered_bytes > self.context.config.pack_bytes {
             let mut packs = self.cut_buffer()?;
             let unfinished = packs.pop();
             packs.into_iter().try_for_each(|pack| self.write(pack))?;
@@ -87,7 +87,7 @@ impl RunWriter {
         (self.buffered_rows, self.buffered_bytes) = (0, 0);
         match &std::mem::take(&mut self.buffer)[..] {
             [] => Ok(Vec::new()),
-            batches => Ok(PackData::cut(&Versions::concat(batches)?, self.context.config.pack_rows)),
+            batches => Ok(PackData::cut(&Versions::concat(batches)?, &self.context.config)),
         }
     }
 

@@ -65,12 +65,7 @@ impl Source {
         let mut mask = match self.marked(number) {
             None => Mask::all(info.rows),
             Some(marked) if marked.newest <= read_ts => marked.unmarked.clone(),
-            Some(_) => {
-                let mut mask = Mask::all(info.rows);
-                let marks = self.segment.marks_on((self.run.id(), number));
-                marks.filter(|mark| mark.end_ts <= read_ts).for_each(|mark| mask.clear(mark.row as usize));
-                mask
-            }
+            Some(_) => self.segment.unmarked_at((self.run.id(), number), info.rows, read_ts)?,
         };
         if rows.len() < info.rows {
             mask.retain_range(rows);
