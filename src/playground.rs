@@ -144,6 +144,8 @@ async fn start_replica(args: &Args, pd: Vec<String>, dir: &std::path::Path) -> R
         replace_lost_store: false,
         advertise_addr: listener.local_addr()?.to_string(),
         memory_bytes: args.resources.storage_bytes(),
+        disk: Default::default(),
+        copy_limit: Default::default(),
         threads: args.resources.threads(),
         retention: Default::default(),
     };

@@ -10,13 +10,13 @@ const MIN_MEMORY: ByteSize = ByteSize::mib(64);
 
 #[derive(clap::Args)]
 pub struct Resources {
-    /// Memory for cached columns, deltas and queries, such as 8GiB [default: half of the machine's or cgroup's]
+    /// Memory for caches, deltas, open transactions, snapshots and queries, such as 8GiB [default: half of the machine's or cgroup's]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     memory_limit: Option<ByteSize>,
 }
 
 impl Resources {
-    /// For cached columns and deltas.
+    /// For everything but queries.
     pub fn storage_bytes(&self) -> usize {
         self.memory_bytes() / 2
     }

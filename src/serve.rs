@@ -1,9 +1,12 @@
 //! `tideline serve`: a read-only replica of some tables of a cluster.
 
+use std::num::NonZero;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use tideline_learner::{Config, Replica, TableFilter};
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use tideline_learner::{Config, CopyLimit, DiskLimits, Replica, TableFilter};
 use tideline_query::Options;
 
 use crate::cluster::Cluster;
@@ -33,6 +36,18 @@ pub struct Args {
     /// After a lost disk: if --dir is new and the set's old store is silent, retire that store and copy again
     #[arg(long)]
     replace_lost_store: bool,
+    /// Copy regions at this many bytes a second at most, such as 50MiB [default: as fast as TiKV sends them]
+    #[arg(long, value_name = "SIZE")]
+    copy_limit: Option<ByteSize>,
+    /// Start with the copy paused, until `tideline copy resume`
+    #[arg(long)]
+    pause_copy: bool,
+    /// Pause replication before --dir outgrows this [default: only when its file system is nearly full]
+    #[arg(long, value_name = "SIZE")]
+    disk_limit: Option<ByteSize>,
+    /// Withdraw the placement rules once the disk has been full for this long, so that the cluster goes on
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
+    withdraw_after: Duration,
     #[command(flatten)]
     addresses: Addresses,
     #[command(flatten)]
@@ -40,6 +55,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
+    let no_rate = "--copy-limit must be above zero; --pause-copy stops the copy";
+    let bytes_per_second = args.copy_limit.map(|rate| NonZero::new(rate.0).context(no_rate)).transpose()?;
     let cluster = endpoints::listen("--addr", &args.addr).await?;
     let bound = cluster.local_addr()?;
     ensure!(
@@ -58,6 +75,8 @@ pub async fn run(args: Args) -> Result<()> {
         replace_lost_store: args.replace_lost_store,
         advertise_addr: args.advertise_addr.unwrap_or_else(|| bound.to_string()),
         memory_bytes: args.resources.storage_bytes(),
+        disk: DiskLimits { capacity_bytes: args.disk_limit.map(|size| size.0), withdraw_after: args.withdraw_after },
+        copy_limit: CopyLimit { is_paused: args.pause_copy, bytes_per_second },
         threads: args.resources.threads(),
         retention: Default::default(),
     };

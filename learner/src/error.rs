@@ -1,5 +1,6 @@
 //! Failures of a replica, of one read and of one message, each by what the caller can do next.
 
+use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -14,6 +15,9 @@ pub enum Error {
     /// The local disk failed, or holds something that is damaged.
     #[error("local storage failed: {0}")]
     Storage(Arc<dyn std::error::Error + Send + Sync>),
+    /// A write found no room. It can be made again.
+    #[error("the disk is full")]
+    DiskFull,
     /// The data directory cannot be used as it is. Nothing in it was changed.
     #[error("cannot use the data directory {}: {reason}", dir.display())]
     Directory {
@@ -36,7 +40,15 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     /// Wraps a failure of local storage.
     pub fn storage(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
-        Self::Storage(error.into().into())
+        let error = error.into();
+        let cause = match error.downcast_ref() {
+            Some(tideline_columnar::Error::Io { cause, .. }) => Some(cause.as_ref()),
+            _ => error.downcast_ref::<io::Error>(),
+        };
+        match cause.map(io::Error::kind) {
+            Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => Self::DiskFull,
+            _ => Self::Storage(error.into()),
+        }
     }
 }
 

@@ -270,7 +270,7 @@ fn random_histories_agree_with_an_ordered_map() {
                 pack_rows,
                 segment_rows: pack_rows * rng.random_range(2..20),
                 cache_bytes,
-                pack_bytes: *[200, 1 << 20, 1 << 20].choose(&mut rng).unwrap(),
+                pack_bytes: *[4000, 1 << 20, 1 << 20].choose(&mut rng).unwrap(),
             }),
             handles: *[4, 30, 200].choose(&mut rng).unwrap(),
             holes: *[0.0, 0.05, 0.5].choose(&mut rng).unwrap(),

@@ -1,20 +1,35 @@
 //! Raft logs in `raft-engine`, which writes those of all regions to one file with one sync.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use raft::eraftpb::Entry;
 use raft_engine::{Command, Config, Engine, LogBatch, MessageExt, ReadableSize};
 use tideline_safets::LogIndex;
 
+use super::Space;
 use crate::machine::{LogChange, LogStore, Outline, PeerId};
 use crate::{Error, Result};
 
 const OUTLINE: &[u8] = b"outline";
-const FILE_BYTES: ReadableSize = ReadableSize::mb(64);
-/// Files are only reclaimed past this. Checkpoints cut the logs well before it.
-const PURGE_BYTES: ReadableSize = ReadableSize::mb(512);
+const FILE_BYTES: ReadableSize = ReadableSize::mb(16);
+/// Files are only reclaimed past this. A restart reads them all.
+const PURGE_BYTES: ReadableSize = ReadableSize::mb(64);
+/// Reading one entry reads and unpacks its whole batch, so a batch ends with the peer that takes it past this.
+const BATCH_BYTES: usize = 256 << 10;
 
-pub(super) struct RaftLogs(Engine);
+pub(super) struct RaftLogs {
+    engine: Engine,
+    space: Arc<Space>,
+}
+
+fn failure(error: raft_engine::Error) -> Error {
+    match error {
+        raft_engine::Error::TryAgain(_) => Error::DiskFull,
+        raft_engine::Error::Io(cause) => Error::storage(cause),
+        other => Error::storage(other),
+    }
+}
 
 struct Entries;
 
@@ -27,7 +42,7 @@ impl MessageExt for Entries {
 }
 
 impl RaftLogs {
-    pub(super) fn open(dir: &Path) -> Result<Self> {
+    pub(super) fn open(dir: &Path, space: Arc<Space>) -> Result<Self> {
         let config = Config {
             dir: dir.to_str().ok_or_else(|| Error::storage("the path is not valid UTF-8"))?.to_owned(),
             target_file_size: FILE_BYTES,
@@ -35,34 +50,51 @@ impl RaftLogs {
             enable_log_recycle: false,
             ..Config::default()
         };
-        Engine::open(config).map(Self).map_err(Error::storage)
+        Ok(Self { engine: Engine::open(config).map_err(failure)?, space })
+    }
+
+    /// Writes the changes of some first peers, and returns the rest.
+    fn write_batch<'a>(&self, changes: &'a [(PeerId, LogChange)], sync: bool) -> Result<&'a [(PeerId, LogChange)]> {
+        let (mut batch, mut rest) = (LogBatch::default(), changes);
+        for of_peer in changes.chunk_by(|(one, _), (next, _)| one == next) {
+            of_peer.iter().try_for_each(|(peer, change)| self.add(&mut batch, *peer, change))?;
+            rest = &rest[of_peer.len()..];
+            if batch.approximate_size() >= BATCH_BYTES {
+                break;
+            }
+        }
+        self.engine.write(&mut batch, sync && rest.is_empty()).map_err(failure)?;
+        Ok(rest)
+    }
+
+    fn add(&self, batch: &mut LogBatch, PeerId(peer): PeerId, change: &LogChange) -> Result<()> {
+        match change {
+            LogChange::Append(entries) => batch.add_entries::<Entries>(peer, entries).map_err(failure)?,
+            LogChange::Outline(outline) => {
+                let kept_from = outline.base().next().0;
+                if self.engine.first_index(peer).is_some_and(|first| first < kept_from) {
+                    batch.add_command(peer, Command::Compact { index: kept_from });
+                }
+                let json = serde_json::to_vec(outline).map_err(Error::storage)?;
+                batch.put(peer, OUTLINE.to_vec(), json).map_err(failure)?;
+            }
+            LogChange::Clear => batch.add_command(peer, Command::Clean),
+        }
+        Ok(())
     }
 }
 
 impl LogStore for RaftLogs {
     fn write(&self, changes: Vec<(PeerId, LogChange)>, sync: bool) -> Result<()> {
-        let mut batch = LogBatch::default();
-        for (PeerId(peer), change) in changes {
-            match change {
-                LogChange::Append(entries) => {
-                    batch.add_entries::<Entries>(peer, &entries).map_err(Error::storage)?
-                }
-                LogChange::Outline(outline) => {
-                    let kept_from = outline.base().next().0;
-                    if self.0.first_index(peer).is_some_and(|first| first < kept_from) {
-                        batch.add_command(peer, Command::Compact { index: kept_from });
-                    }
-                    let json = serde_json::to_vec(&outline).map_err(Error::storage)?;
-                    batch.put(peer, OUTLINE.to_vec(), json).map_err(Error::storage)?;
-                }
-                LogChange::Clear => batch.add_command(peer, Command::Clean),
-            }
+        let mut rest = &changes[..];
+        while !rest.is_empty() {
+            rest = self.space.persist(|| self.write_batch(rest, sync))?;
         }
-        self.0.write(&mut batch, sync).map(drop).map_err(Error::storage)
+        Ok(())
     }
 
     fn outline(&self, peer: PeerId) -> Result<Option<Outline>> {
-        self.0
+        self.engine
             .get(peer.0, OUTLINE)
             .map(|json| serde_json::from_slice(&json))
             .transpose()
@@ -72,7 +104,7 @@ impl LogStore for RaftLogs {
     fn entries(&self, peer: PeerId, first: LogIndex, last: LogIndex, max_bytes: usize) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
         let fetched =
-            self.0.fetch_entries_to::<Entries>(peer.0, first.0, last.next().0, Some(max_bytes), &mut entries);
+            self.engine.fetch_entries_to::<Entries>(peer.0, first.0, last.next().0, Some(max_bytes), &mut entries);
         let missing = |cause: &dyn std::fmt::Display| {
             Error::storage(format!("entry {first} of peer {}: {cause}", peer.0))
         };
@@ -84,10 +116,14 @@ impl LogStore for RaftLogs {
     }
 
     fn peers(&self) -> Vec<PeerId> {
-        self.0.raft_groups().into_iter().map(PeerId).collect()
+        self.engine.raft_groups().into_iter().map(PeerId).collect()
     }
 
     fn reclaim(&self) -> Result<()> {
-        self.0.purge_expired_files().map(drop).map_err(Error::storage)
+        match self.engine.purge_expired_files().map_err(failure) {
+            // It copies what is still needed first. The next checkpoint tries again.
+            Ok(_) | Err(Error::DiskFull) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 }

@@ -5,11 +5,12 @@
 //! raft/           Raft logs
 //! meta/           the last checkpoint
 //! columns/        the columnar store
-//! transactions/   locks and prewritten values as of the checkpoint
+//! transactions/   locks and prewritten values, spilled or as of the checkpoint
 //! ```
 
 mod log;
 mod meta;
+mod space;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -17,6 +18,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+pub use space::{DiskCondition, DiskUsage};
+pub(crate) use space::{Gauge, Space};
 use tideline_columnar::DiskFiles;
 
 use crate::machine::Disks;
@@ -45,6 +48,7 @@ struct Versioned<T> {
 pub struct DataDir {
     path: PathBuf,
     handle: File,
+    pub(crate) space: Arc<Space>,
     pub(crate) identity: Option<Identity>,
 }
 
@@ -75,7 +79,7 @@ impl DataDir {
         {
             return Err(refuse(&format!("it is not empty, and has no {IDENTITY_FILE}")));
         }
-        Ok(Self { path: path.to_owned(), handle, identity })
+        Ok(Self { path: path.to_owned(), handle, space: Arc::new(Space::new(path)), identity })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -99,8 +103,8 @@ impl DataDir {
     pub fn open(&self) -> Result<Disks> {
         let files = |name: &str| DiskFiles::open(self.path.join(name)).map(Arc::new).map_err(Error::storage);
         let disks = Disks {
-            log: Arc::new(log::RaftLogs::open(&self.path.join("raft"))?),
-            meta: Arc::new(meta::Meta::open(&self.path.join("meta"))?),
+            log: Arc::new(log::RaftLogs::open(&self.path.join("raft"), self.space.clone())?),
+            meta: Arc::new(meta::Meta::open(&self.path.join("meta"), self.space.clone())?),
             columns: files("columns")?,
             transactions: files("transactions")?,
         };

@@ -11,10 +11,10 @@ use tideline_proto::raft_cmdpb::{
 };
 use tideline_safets::{LogIndex, RegionId};
 
-use super::apply::Failure;
+use super::apply::{Failure, Stop};
 use super::log::Outline;
 use super::peer::Peer;
-use super::{APPLY_BYTES_PER_DRIVE, LogChange, Machine, RegionState};
+use super::{LogChange, Machine, RegionState};
 use crate::Result;
 use crate::rows::KeyRange;
 
@@ -87,7 +87,7 @@ impl Machine {
         if ids.windows(2).any(|pair| pair[0] == pair[1]) || has_impossible_peer {
             return Ok(Err(Failure::Here("a split gives out impossible ids".into())));
         }
-        let whole = std::mem::take(state);
+        let mut whole = std::mem::take(state);
         self.ranges.remove(&whole.region.start_key);
         for region in parts {
             let part = whole.part(region);
@@ -151,6 +151,10 @@ impl Machine {
             true => Ok(Err(Failure::Early)),
             false => Ok(Err(Failure::Here(format!("the source of a merge, region {source_id}, {why}")))),
         };
+        // Its own turns work off a source's backlog within the limits on memory.
+        if source_id != id && self.peers.get(&source_id).is_some_and(Peer::has_unapplied) {
+            return Ok(Err(Failure::Early));
+        }
         let Some(target) = self.state_mut(id).filter(|_| source_id != id) else {
             return unready("is its target");
         };
@@ -163,7 +167,7 @@ impl Machine {
         while let Some(source) = self.peers.get(&source_id).filter(|source| source.state.is_initialised()) {
             let (next, last) = (source.state.applied.next(), LogIndex(carried_from.0.saturating_sub(1)));
             let can_go_on = next <= last && last <= source.log().last();
-            if !can_go_on || self.apply_from_log(source_id, last, APPLY_BYTES_PER_DRIVE)? == 0 {
+            if !can_go_on || !self.apply_from_log(source_id, last, Stop::Never)? {
                 break;
             }
         }
@@ -176,6 +180,7 @@ impl Machine {
         self.apply_entries(
             source_id,
             request.entries.into_iter().filter(|entry| wanted.contains(&entry.index)),
+            Stop::Never,
         )?;
 
         let is_ready = |source: &RegionState| {

@@ -6,7 +6,7 @@
 
 use bytes::Bytes;
 use prost::Message;
-use tideline_codec::mvcc::{Write, WriteKind};
+use tideline_codec::mvcc::{LockRecord, Write, WriteKind};
 use tideline_codec::{key, region};
 use tideline_columnar::TableId;
 use tideline_proto::eraftpb::{ConfChange, ConfChangeV2, Entry, EntryType};
@@ -21,14 +21,33 @@ use crate::rows::{Converter, KeyRange, Undecoded};
 /// Marks the writes of a flashback in a command's header.
 const FLASHBACK_FLAG: u64 = 8;
 
-/// Why an entry had no effect.
+/// How much of one region's log is read at a time.
+const FETCH_BYTES: usize = 1 << 20;
+
+/// Whether apply stops once the drive's allowance is used up.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stop {
+    WhenSpent,
+    /// For the last entries of a merge's source.
+    Never,
+}
+
+/// Why an entry is not applied.
 pub(super) enum Failure {
     /// It fails on TiKV too.
     Everywhere(String),
     /// We cannot tell what it does.
     Here(String),
-    /// It builds on another region's entry, which replay may yet reach. It is tried again.
+    /// It builds on another region's entry, which apply may yet reach. It is tried again.
     Early,
+    /// It commits more long values than one drive may take. The next goes on with it.
+    Unfinished,
+}
+
+impl From<tideline_columnar::Error> for Failure {
+    fn from(unreadable_spill: tideline_columnar::Error) -> Self {
+        Self::Here(unreadable_spill.to_string())
+    }
 }
 
 impl From<tideline_codec::Error> for Failure {
@@ -51,17 +70,23 @@ enum Mutation {
     Ingest,
 }
 
+impl Mutation {
+    fn touches_locks(&self) -> bool {
+        use Family::Lock;
+        matches!(self, Self::Put(Lock, ..) | Self::Delete(Lock, _) | Self::DeleteRange(Lock, _))
+    }
+}
+
 impl Machine {
-    /// Applies the next entries of a region's own log, up to `last` and about `max_bytes`. Returns their size,
-    /// or zero if it got nowhere.
-    pub(super) fn apply_from_log(&mut self, id: RegionId, last: LogIndex, max_bytes: usize) -> Result<usize> {
-        let Some(state) = self.peers.get_mut(&id).map(|peer| &mut peer.state) else { return Ok(0) };
-        let entries = self.disks.log.entries(state.peer_id(), state.applied.next(), last, max_bytes);
+    /// Applies some next entries of a region's own log, up to `last`. Returns whether it got anywhere.
+    pub(super) fn apply_from_log(&mut self, id: RegionId, last: LogIndex, stop: Stop) -> Result<bool> {
+        let Some(state) = self.peers.get_mut(&id).map(|peer| &mut peer.state) else { return Ok(false) };
+        let entries = self.disks.log.entries(state.peer_id(), state.applied.next(), last, FETCH_BYTES);
         let entries =
             entries.inspect_err(|error| state.fault(Scope::Log, Source::Disk, error)).unwrap_or_default();
-        let (bytes, before) = (entries.iter().map(|entry| entry.data.len() + 1).sum(), self.applied_entries);
-        self.apply_entries(id, entries.into_iter().map(Into::into))?;
-        Ok(if self.applied_entries == before { 0 } else { bytes })
+        let before = self.steps;
+        self.apply_entries(id, entries.into_iter().map(Into::into), stop)?;
+        Ok(self.steps > before)
     }
 
     /// Applies entries in order, until one halts or removes the region.
@@ -69,9 +94,13 @@ impl Machine {
         &mut self,
         id: RegionId,
         entries: impl IntoIterator<Item = Entry>,
+        stop: Stop,
     ) -> Result<()> {
         self.unsaved.changed(id);
         for entry in entries {
+            if stop == Stop::WhenSpent && self.allowance_bytes == 0 {
+                break;
+            }
             let Some(state) = self.state_mut(id).filter(|state| !state.is_halted()) else { break };
             if LogIndex(entry.index) != state.applied.next() {
                 state.fault(Scope::Log, Source::Log, format!("entry {} came next", entry.index));
@@ -83,16 +112,14 @@ impl Machine {
             let outcome = match command {
                 Ok(None) => Ok(()),
                 Ok(Some(RaftCmdRequest { admin_request: Some(admin), .. })) => self.apply_admin(id, admin)?,
-                Ok(Some(command)) => {
-                    self.note_commits(id, &command.requests);
-                    self.apply_writes(id, command.requests)
-                }
+                Ok(Some(command)) => self.apply_writes(id, command.requests, stop),
                 Err(failure) => Err(failure),
             };
             match (outcome, self.state_mut(id)) {
                 (Ok(()), _) | (_, None) => {}
-                (Err(Failure::Early), Some(state)) => {
+                (Err(unapplied @ (Failure::Early | Failure::Unfinished)), Some(state)) => {
                     (state.applied, state.applied_term) = before;
+                    self.steps += u64::from(matches!(unapplied, Failure::Unfinished));
                     break;
                 }
                 (Err(Failure::Here(cause)), Some(state)) => state.fault(Scope::Log, Source::Log, cause),
@@ -104,7 +131,9 @@ impl Machine {
                 }
             }
             self.unsaved.applied(entry.data.len());
-            self.applied_entries += 1;
+            self.growth.unweighed_bytes += entry.data.len();
+            self.allowance_bytes = self.allowance_bytes.saturating_sub(entry.data.len() + 1);
+            self.steps += 1;
         }
         Ok(())
     }
@@ -113,43 +142,60 @@ impl Machine {
         self.peers.get_mut(&id).map(|peer| &mut peer.state)
     }
 
-    fn apply_writes(&mut self, id: RegionId, requests: Vec<Request>) -> Result<(), Failure> {
-        let Some(range) = self.state_mut(id).map(|state| state.range()) else { return Ok(()) };
+    fn apply_writes(&mut self, id: RegionId, requests: Vec<Request>, stop: Stop) -> Result<(), Failure> {
+        if self.state_mut(id).is_some_and(|state| state.applied_mutations == 0) {
+            self.note_commits(id, &requests);
+        }
+        let Some(state) = self.state_mut(id) else { return Ok(()) };
+        let (range, raw_rows) = (state.range(), state.transactions.raw_rows.len());
         // One bad request undoes the others, so all are checked first.
         let mutations = requests.into_iter().filter_map(|request| mutation(request, &range).transpose());
-        let mutations = mutations.collect::<Result<Vec<_>, _>>()?;
-        let mut raw_key = Vec::new();
-        for mutation in mutations {
-            let Some(state) = self.peers.get_mut(&id).map(|peer| &mut peer.state) else { break };
-            match mutation {
-                Mutation::Put(family, key, value) => {
-                    put(state, family, key, value, &mut raw_key, &mut self.converter)
-                }
-                Mutation::Delete(Family::Default, key) => state.transactions.delete_value(&key),
-                Mutation::Delete(Family::Lock, key) => state.transactions.unlock(&key),
-                // Only rollback records are ever deleted through the log.
-                Mutation::Delete(Family::Write, _) => {}
-                Mutation::DeleteRange(Family::Default, range) => state.transactions.delete_values(&range),
-                Mutation::DeleteRange(Family::Lock, range) => state.transactions.delete_locks(&range),
-                Mutation::DeleteRange(Family::Write, range) => {
-                    state.transactions.raw_rows.retain(|row| !range.contains(&row.key));
-                    for table in state.tables.clone() {
-                        self.replace_rows(TableId(table), &range, None);
-                    }
-                }
-                Mutation::Ingest => {
-                    state.fault(
-                        Scope::AllTables,
-                        Source::Log,
-                        "files were imported, which the log does not carry",
-                    );
-                }
+        let mut mutations = mutations.collect::<Result<Vec<_>, _>>()?;
+        // Locks come last, so safe-ts cannot pass a commit while the entry is unfinished.
+        mutations.sort_by_key(Mutation::touches_locks);
+        let done = std::mem::take(&mut state.applied_mutations);
+        let (mut raw_key, mut outcome) = (Vec::new(), Ok(()));
+        for (count, mutation) in (1..).zip(mutations).skip(done) {
+            let value_bytes = self.mutate(id, mutation, &mut raw_key)?;
+            self.allowance_bytes = self.allowance_bytes.saturating_sub(value_bytes);
+            if stop == Stop::WhenSpent && self.allowance_bytes == 0 {
+                self.peers.entry(id).and_modify(|peer| peer.state.applied_mutations = count);
+                outcome = Err(Failure::Unfinished);
+                break;
             }
         }
-        if self.state_mut(id).is_some_and(|state| !state.transactions.raw_rows.is_empty()) {
+        let waiting = self.peers.get(&id).and_then(|peer| peer.state.transactions.raw_rows.get(raw_rows..));
+        if let Some(new @ [_, ..]) = waiting {
+            self.growth.raw_bytes += new.iter().map(|row| size_of_val(row) + row.encoded_len()).sum::<usize>();
             self.await_schema(id);
         }
-        Ok(())
+        outcome
+    }
+
+    /// Returns the size of any long value that it commits.
+    fn mutate(&mut self, id: RegionId, mutation: Mutation, raw_key: &mut Vec<u8>) -> Result<usize, Failure> {
+        let Some(state) = self.peers.get_mut(&id).map(|peer| &mut peer.state) else { return Ok(0) };
+        match mutation {
+            Mutation::Put(family, key, value) => {
+                return put(state, family, &key, &value, raw_key, &mut self.converter);
+            }
+            Mutation::Delete(Family::Default, key) => state.transactions.delete_value(&key)?,
+            Mutation::Delete(Family::Lock, key) => state.transactions.unlock(&key)?,
+            // Only rollback records are ever deleted through the log.
+            Mutation::Delete(Family::Write, _) => {}
+            Mutation::DeleteRange(Family::Default, range) => state.transactions.delete_values(&range)?,
+            Mutation::DeleteRange(Family::Lock, range) => state.transactions.delete_locks(&range)?,
+            Mutation::DeleteRange(Family::Write, range) => {
+                state.transactions.raw_rows.retain(|row| !range.contains(&row.key));
+                for table in state.tables.clone() {
+                    self.replace_rows(TableId(table), &range, None);
+                }
+            }
+            Mutation::Ingest => {
+                state.fault(Scope::AllTables, Source::Log, "files were imported, which the log does not carry");
+            }
+        }
+        Ok(0)
     }
 
     pub(super) fn await_schema(&mut self, id: RegionId) {
@@ -162,6 +208,7 @@ impl Machine {
     /// Decodes the rows that were waiting for the schema, as far as it is now confirmed.
     pub fn schema_confirmed(&mut self) {
         let mut raw_key = Vec::new();
+        self.growth.raw_bytes = 0;
         for id in std::mem::take(&mut self.awaiting_schema) {
             let Some(state) = self.peers.get_mut(&id).map(|peer| &mut peer.state) else { continue };
             for row in std::mem::take(&mut state.transactions.raw_rows) {
@@ -275,60 +322,43 @@ pub(crate) fn row_of<'a>(
     Ok(key::parse_record(raw_key).map(|(table, handle)| (TableId(table), handle)))
 }
 
+/// Returns the size of any long value that it commits.
 fn put(
     state: &mut RegionState,
     family: Family,
-    key: Bytes,
-    value: Bytes,
+    key: &[u8],
+    value: &[u8],
     raw_key: &mut Vec<u8>,
     converter: &mut Converter,
-) {
-    let split = if matches!(family, Family::Lock) { Ok((&key[..], 0)) } else { key::split_ts(&key) };
+) -> Result<usize, Failure> {
+    let split = if matches!(family, Family::Lock) { Ok((key, 0)) } else { key::split_ts(key) };
     let located = split.and_then(|(encoded, ts)| Ok(row_of(encoded, raw_key)?.map(|row| (encoded, ts, row))));
-    let (encoded, ts, (table, handle)) = match located {
-        Ok(Some(located)) => located,
-        Ok(None) => return,
-        Err(error) => return state.fault(Scope::AllTables, Source::Log, format!("malformed key: {error}")),
-    };
-    let outcome = match family {
-        Family::Default => {
-            state.transactions.put_value(key, value);
-            Ok(())
-        }
-        Family::Lock => {
-            state.transactions.put_lock(key, &value).map_err(|error| format!("malformed lock: {error}"))
-        }
-        Family::Write => committed_row(state, encoded, &value).map(|version| {
-            if let Some(row) = version {
-                commit(state, table, handle, ts, row.as_deref(), encoded, converter);
+    let malformed = |error: &_| state.fault(Scope::AllTables, Source::Log, format!("malformed key: {error}"));
+    let Ok(Some((encoded, ts, (table, handle)))) = located.inspect_err(malformed) else { return Ok(0) };
+    let fault = |state: &mut RegionState, cause| state.fault(Scope::Table(table.0), Source::Log, cause);
+    let mut version = |state: &mut _, row: Option<&[u8]>| commit(state, table, handle, ts, row, encoded, converter);
+    match family {
+        Family::Default => state.transactions.put_value(key, value),
+        Family::Lock => match LockRecord::parse(value) {
+            Ok(record) => state.transactions.put_lock(key, record)?,
+            Err(error) => fault(state, format!("malformed lock: {error}")),
+        },
+        Family::Write => match Write::parse(value) {
+            Err(error) => fault(state, format!("malformed write record: {error}")),
+            // A rollback that lands on an old commit puts that record again, with a fence.
+            Ok(Write { gc_fence: Some(_), .. } | Write { kind: WriteKind::Lock | WriteKind::Rollback, .. }) => {}
+            Ok(Write { kind: WriteKind::Delete, .. }) => version(state, None),
+            Ok(Write { kind: WriteKind::Put, short_value: Some(row), .. }) => version(state, Some(row)),
+            Ok(Write { kind: WriteKind::Put, start_ts, .. }) => {
+                if let Some(row) = state.transactions.take_value(encoded, Timestamp(start_ts))? {
+                    version(state, Some(&row));
+                    return Ok(row.len());
+                }
+                fault(state, format!("transaction {start_ts} commits a value that it never wrote"));
             }
-        }),
-    };
-    if let Err(cause) = outcome {
-        state.fault(Scope::Table(table.0), Source::Log, cause);
-    }
-}
-
-/// The version that a write record makes, if any: a row, or none for a deletion.
-fn committed_row(
-    state: &mut RegionState,
-    key: &[u8],
-    record: &Bytes,
-) -> Result<Option<Option<Bytes>>, String> {
-    let write = Write::parse(record).map_err(|error| format!("malformed write record: {error}"))?;
-    // A rollback that lands on an old commit puts that record again, with a fence.
-    if write.gc_fence.is_some() {
-        return Ok(None);
-    }
-    match (write.kind, write.short_value) {
-        (WriteKind::Lock | WriteKind::Rollback, _) => Ok(None),
-        (WriteKind::Delete, _) => Ok(Some(None)),
-        (WriteKind::Put, Some(row)) => Ok(Some(Some(record.slice_ref(row)))),
-        (WriteKind::Put, None) => match state.transactions.take_value(key, Timestamp(write.start_ts)) {
-            Some(row) => Ok(Some(Some(row))),
-            None => Err(format!("transaction {} commits a value that it never wrote", write.start_ts)),
         },
     }
+    Ok(0)
 }
 
 fn commit(

@@ -9,15 +9,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use prost::Message;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tideline_columnar::{Cut, Store};
+use tideline_columnar::{Cut, Directory, Store};
 use tideline_safets::{LogIndex, RegionId};
 
 use super::log::{LogChange, PeerId};
-use super::transactions::Saved;
-use super::{Disks, Effect, Machine, RegionState, Scope, Settings, Source, rounds};
+use super::open::{self, OpenRecord, OpenTransactions};
+use super::spill::Spills;
+use super::{Disks, Effect, Machine, RegionState, Settings, rounds};
 use crate::rows::{Converter, Layouts};
 use crate::{Error, Result};
 
@@ -29,9 +29,8 @@ const REGION: &[u8] = b"region/";
 const TOMBSTONE: &[u8] = b"tombstone/";
 const HORIZON: &[u8] = b"horizon";
 const COLUMNS: &[u8] = b"columns/";
-/// Holds a [`TransactionsFile`], if any are open.
+/// Holds an [`OpenRecord`], if any are open.
 const TRANSACTIONS: &[u8] = b"transactions";
-const TRANSACTIONS_FORMAT: u32 = 1;
 
 /// A key with its new value, or with none if it is to go.
 pub type Edit = (Vec<u8>, Option<Vec<u8>>);
@@ -52,6 +51,7 @@ pub(super) struct Unsaved {
     regions: BTreeSet<RegionId>,
     dead_logs: Vec<PeerId>,
     log_bytes: usize,
+    log_entries: u64,
     is_urgent: bool,
     since: Option<Duration>,
     /// Logs that no peer owned at start. Replay may yet create their peers by a split.
@@ -65,6 +65,7 @@ impl Unsaved {
 
     pub(super) fn applied(&mut self, bytes: usize) {
         self.log_bytes += bytes;
+        self.log_entries += 1;
     }
 
     pub(super) fn buried(&mut self, id: RegionId, peer: PeerId) {
@@ -86,26 +87,8 @@ pub struct Checkpoint {
     columns: Cut,
     edits: Vec<Edit>,
     transactions: OpenTransactions,
-    file_name: String,
-    is_file_written: bool,
     applied: Vec<(RegionId, PeerId, LogIndex)>,
     dead_logs: Vec<PeerId>,
-}
-
-/// Names the file of open transactions, and the regions that cannot go on if it is damaged.
-#[derive(Default, Serialize, Deserialize)]
-struct TransactionsFile {
-    name: String,
-    regions: BTreeSet<u64>,
-}
-
-/// The file holds this message, then its CRC-32.
-#[derive(Message)]
-struct OpenTransactions {
-    #[prost(uint32, tag = 1)]
-    format: u32,
-    #[prost(btree_map = "uint64, message", tag = 2)]
-    regions: BTreeMap<u64, Saved>,
 }
 
 impl Checkpoint {
@@ -114,26 +97,9 @@ impl Checkpoint {
         let manifest = self.columns.write().map_err(Error::storage)?;
         let mut edits = self.edits.clone();
         edits.extend(manifest.into_iter().map(|(key, value)| ([COLUMNS, &key].concat(), value)));
-        let files = &self.disks.transactions;
-        let name = (!self.transactions.regions.is_empty()).then_some(&self.file_name);
-        // An earlier attempt may have committed its name, so a complete file is never written again.
-        if let Some(name) = name.filter(|_| !self.is_file_written) {
-            let body = self.transactions.encode_to_vec();
-            let mut file = files.create(name).map_err(Error::storage)?;
-            let checksum = crc32fast::hash(&body).to_le_bytes();
-            file.append(&body)
-                .and_then(|()| file.append(&checksum))
-                .and_then(|()| file.sync())
-                .map_err(Error::storage)?;
-            self.is_file_written = true;
-        }
-        let regions = self.transactions.regions.keys().copied().collect();
-        let record = name.cloned().map(|name| to_json(&TransactionsFile { name, regions }));
-        edits.push((TRANSACTIONS.to_vec(), record));
+        let record = self.transactions.write().map_err(Error::storage)?;
+        edits.push((TRANSACTIONS.to_vec(), record.map(to_json)));
         self.disks.meta.commit(edits)?;
-        let mut obsolete =
-            files.list().map_err(Error::storage)?.into_iter().filter(|other| Some(other) != name);
-        obsolete.try_for_each(|other| files.remove(&other)).map_err(Error::storage)?;
         self.disks.log.reclaim()
     }
 }
@@ -144,10 +110,12 @@ impl Machine {
         let columns =
             Store::open(disks.columns.clone(), disks.meta.scan(COLUMNS)?, settings.columnar.clone());
         let tombstones = records::<(RegionId, u64)>(&disks, TOMBSTONE)?;
-        let file = records::<TransactionsFile>(&disks, TRANSACTIONS)?.pop().unwrap_or_default();
-        let mut transactions =
-            if file.regions.is_empty() { Ok(BTreeMap::new()) } else { read_transactions(&disks, &file.name) };
-        let states = records::<RegionState>(&disks, REGION)?;
+        let spills = Spills::new(Directory::new(disks.transactions.clone()), settings.nonce, settings.share_bytes());
+        let mut states = records::<RegionState>(&disks, REGION)?;
+        let record = records::<OpenRecord>(&disks, TRANSACTIONS)?.pop();
+        let open_files = open::restore(record, &spills, &mut states).map_err(Error::storage)?;
+        // The next checkpoint replaces a damaged file, so it must record who lost something by it.
+        let regions = states.iter().filter(|state| state.is_halted()).map(RegionState::id).collect();
         let mut machine = Self {
             columns: Arc::new(columns.map_err(Error::storage)?),
             converter: Converter::new(layouts.clone()),
@@ -164,33 +132,25 @@ impl Machine {
             active: BTreeSet::new(),
             alarms: BTreeSet::new(),
             last_applied: RegionId::default(),
-            applied_entries: 0,
+            steps: 0,
+            allowance_bytes: 0,
+            spills,
+            open_files,
+            growth: Default::default(),
+            intake: Default::default(),
             is_replaying: true,
             awaiting_schema: BTreeSet::new(),
             reads: Default::default(),
             meter: Default::default(),
             unsaved: Unsaved::default(),
-            is_busy: false,
             next_roll_call: Duration::ZERO,
             effects: Vec::new(),
         };
-        for mut state in states {
-            let id = state.id();
-            match &mut transactions {
-                Ok(saved) => state.transactions.restore(saved.remove(&id.0).unwrap_or_default()),
-                Err(error) if file.regions.contains(&id.0) => state.fault(Scope::Log, Source::Disk, error),
-                Err(_) => {}
-            }
-            let peer = machine.resume(state)?;
+        for state in states {
+            let (id, peer) = (state.id(), machine.resume(state)?);
             machine.peers.insert(id, peer);
             machine.occupy(id);
         }
-        // The next checkpoint replaces a damaged file, so it must record who lost something by it.
-        let regions = if transactions.is_ok() {
-            BTreeSet::new()
-        } else {
-            file.regions.into_iter().map(RegionId).collect()
-        };
         machine.unsaved =
             Unsaved { regions, unclaimed_logs: machine.disks.log.peers(), ..Unsaved::default() };
         Ok(machine)
@@ -212,6 +172,7 @@ impl Machine {
         }
         let due = *unsaved.since.get_or_insert(self.now) + INTERVAL;
         let is_large = unsaved.log_bytes >= MAX_UNSAVED_LOG_BYTES
+            || unsaved.log_entries >= self.settings.log_entries()
             || self.columns.unflushed_bytes() >= self.settings.delta_bytes;
         if self.now < due && !unsaved.is_urgent && !is_large {
             return Some(due);
@@ -243,16 +204,12 @@ impl Machine {
             edits.extend(self.tombstones.get(&id).map(|peer| (key(TOMBSTONE), Some(to_json(&(id, peer.0))))));
             applied.extend(state.map(|state| (id, state.peer_id(), state.applied)));
         }
-        let open = self.peers.values().map(|peer| &peer.state).filter(|state| !state.transactions.is_empty());
-        let regions = open.map(|state| (state.region.id, state.transactions.save(&state.range()))).collect();
         Checkpoint {
             number,
             disks: self.disks.clone(),
             columns: self.columns.freeze(),
             edits,
-            transactions: OpenTransactions { format: TRANSACTIONS_FORMAT, regions },
-            file_name: format!("{:016x}-{number}.open", self.settings.nonce),
-            is_file_written: false,
+            transactions: OpenTransactions::of(self.peers.values().map(|peer| &peer.state), &self.spills),
             applied,
             dead_logs,
         }
@@ -261,6 +218,7 @@ impl Machine {
     /// Takes back a checkpoint that has been written.
     pub fn checkpointed(&mut self, checkpoint: Checkpoint) -> Result<()> {
         checkpoint.columns.committed();
+        checkpoint.transactions.committed(&mut self.open_files);
         self.unsaved.is_writing = false;
         let is_live: BTreeSet<PeerId> = match checkpoint.dead_logs.is_empty() {
             true => BTreeSet::new(),
@@ -290,21 +248,4 @@ fn to_json<T: Serialize>(record: &T) -> Vec<u8> {
 fn records<T: DeserializeOwned>(disks: &Disks, prefix: &[u8]) -> Result<Vec<T>> {
     let records = disks.meta.scan(prefix)?;
     records.iter().map(|(_, json)| serde_json::from_slice(json).map_err(Error::storage)).collect()
-}
-
-fn read_transactions(disks: &Disks, name: &str) -> Result<BTreeMap<u64, Saved>> {
-    let damaged = |cause: &dyn std::fmt::Display| {
-        Error::storage(format!("the file of open transactions, {name}: {cause}"))
-    };
-    let bytes =
-        disks.transactions.size(name).and_then(|size| disks.transactions.read_at(name, 0, size as usize));
-    let bytes = bytes.map_err(|error| damaged(&error))?;
-    let intact =
-        bytes.split_last_chunk().filter(|(body, sum)| crc32fast::hash(body) == u32::from_le_bytes(**sum));
-    let (body, _) = intact.ok_or_else(|| damaged(&"its checksum is wrong"))?;
-    let open = OpenTransactions::decode(body).map_err(|error| damaged(&error))?;
-    if open.format != TRANSACTIONS_FORMAT {
-        return Err(damaged(&format!("its format is {}, not {TRANSACTIONS_FORMAT}", open.format)));
-    }
-    Ok(open.regions)
 }

@@ -72,6 +72,13 @@ impl Machine {
             }
             return Ok(());
         }
+        let has_entries = |message: &Message| message.msg_type() == MessageType::MsgAppend && !message.entries.is_empty();
+        let is_new = self.peers.get(&id).is_some_and(|peer| !peer.state.is_initialised());
+        if self.intake.is_disk_full && envelope.message.as_ref().is_some_and(has_entries)
+            || is_new && !self.intake.invites(id, self.now)
+        {
+            return Ok(());
+        }
         match (envelope.extra_msg.take(), envelope.message.take()) {
             (Some(extra), _) => self.receive_extra(address, &extra),
             (None, Some(message)) => {
@@ -178,9 +185,11 @@ impl Machine {
             }
             MsgSnapGenPrecheckRequest => {
                 let is_pausing = |(at, _): &(Duration, _)| self.now < *at + PAUSE_AFTER_REFUSED_SNAPSHOT;
-                Some(Extra::Precheck {
-                    passed: !self.is_busy && !peer.refused_snapshot.as_ref().is_some_and(is_pausing),
-                })
+                let has_room = !self.intake.is_busy && !self.intake.is_disk_full;
+                let passed = has_room
+                    && !peer.refused_snapshot.as_ref().is_some_and(is_pausing)
+                    && (peer.state.faults.is_empty() || self.intake.invites(address.region, self.now));
+                Some(Extra::Precheck { passed })
             }
             MsgCheckStalePeerResponse => {
                 extra.check_peers.iter().for_each(|other| peer.meet(*other));

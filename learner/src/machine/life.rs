@@ -10,7 +10,7 @@ use tideline_columnar::{HandleRange, Staged, TableId};
 use tideline_proto::metapb::{Region, RegionEpoch};
 use tideline_safets::{ReadProgress, RegionId};
 
-use super::peer::Extra;
+use super::peer::{Extra, Peer};
 use super::{Effect, Machine, RegionState, Scope, Source};
 use crate::Rejected;
 use crate::rows::KeyRange;
@@ -28,6 +28,9 @@ impl Machine {
         if self.is_replaying {
             return Err(Rejected::new(id, "the logs are still being replayed"));
         }
+        if self.intake.is_disk_full {
+            return Err(Rejected::new(id, "the disk is full"));
+        }
         if !self.admit(address, Some(range.clone()))? {
             return Err(Rejected::new(id, "the snapshot is for a removed peer, or overlaps another region"));
         }
@@ -39,6 +42,7 @@ impl Machine {
 
     /// Notes that a snapshot failed, so that reads can say why, and its leader is asked to pause.
     pub fn snapshot_failed(&mut self, failure: &Rejected) {
+        self.intake.received(failure.region, 0);
         if let Some(peer) = self.peers.get_mut(&failure.region) {
             peer.refused_snapshot = Some((self.now, failure.cause.clone()));
         }
@@ -48,6 +52,8 @@ impl Machine {
     /// before then loses nothing that was promised.
     pub fn install(&mut self, snapshot: StagedSnapshot) -> Result<(), Rejected> {
         let StagedSnapshot { offer, mut state, tables, gc_safe_point } = snapshot;
+        self.intake.received(offer.region_id(), offer.bytes);
+        self.growth.unweighed_bytes += state.transactions.memory_bytes();
         self.consider_snapshot(&offer)?;
         let address = self.address(&offer.envelope)?;
         let id = address.region;
@@ -72,16 +78,20 @@ impl Machine {
         Ok(())
     }
 
-    /// Stops serving some rows of a table, and has their regions copied again.
-    pub fn distrust(&mut self, table: TableId, handles: &HandleRange, cause: &str) {
+    /// Stops serving some rows of a table, and has their regions copied again. Returns how many those are.
+    pub fn distrust(&mut self, table: TableId, handles: &HandleRange, cause: &str) -> usize {
         let regions = self.overlapping(&KeyRange::of_rows(table, handles)).map(|peer| peer.state.id());
-        for id in regions.collect::<Vec<_>>() {
-            self.peers
-                .entry(id)
-                .and_modify(|peer| peer.state.fault(Scope::Table(table.0), Source::Disk, cause));
+        let regions = Vec::from_iter(regions);
+        for id in regions.iter().copied() {
+            self.peers.entry(id).and_modify(|Peer { state, .. }| {
+                // Even one that came in the last snapshot is worth another try.
+                state.faults.retain(|fault| fault.is_curable || fault.scope != Scope::Table(table.0));
+                state.fault(Scope::Table(table.0), Source::Disk, cause);
+            });
             self.unsaved.changed(id);
             self.active.insert(id);
         }
+        regions.len()
     }
 
     /// Whether `range` is free for region `id`, after removing regions known to be merged away.

@@ -17,7 +17,8 @@ pub struct PeerId(pub u64);
 
 /// Where the Raft logs of all peers are kept.
 pub trait LogStore: Send + Sync {
-    /// Makes all the changes or none. With `sync`, they and all earlier ones are durable on return.
+    /// Makes the changes in order, and those of one peer that stand together all or none. With `sync`, they
+    /// and all earlier ones are durable on return.
     fn write(&self, changes: Vec<(PeerId, LogChange)>, sync: bool) -> Result<()>;
     /// The outline last written for a peer.
     fn outline(&self, peer: PeerId) -> Result<Option<Outline>>;

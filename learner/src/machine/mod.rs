@@ -15,10 +15,14 @@ mod lag;
 mod life;
 mod log;
 mod observe;
+mod intake;
+mod memory;
+mod open;
 mod pace;
 mod peer;
 mod reads;
 mod rounds;
+mod spill;
 mod state;
 mod transactions;
 mod window;
@@ -27,11 +31,15 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use apply::Stop;
 pub(crate) use apply::row_of;
 use bytes::Bytes;
 pub use checkpoint::{Checkpoint, Edit, MetaStore};
 pub(crate) use lag::RECENT_SECONDS;
 pub use lag::{CommitDelays, Lag, delay_histogram};
+pub use intake::CopyLimit;
+pub use memory::TransactionBytes;
+pub(crate) use spill::{SpillMap, Spills};
 pub use log::{LogChange, LogStore, Outline, PeerId};
 pub(crate) use observe::{Observation, Pause, SeenRegion, SeenTransaction};
 use peer::{Extra, Peer};
@@ -41,12 +49,14 @@ use tideline_cluster::{Blocker, IssuedTs};
 use tideline_columnar::{Files, Store, View};
 use tideline_proto::raft_serverpb::RaftMessage;
 use tideline_safets::{RegionId, Timestamp};
+pub(crate) use transactions::Transactions;
 pub use window::Collectable;
 
 use crate::rows::{Converter, KeyRange, Layouts};
+use crate::snapshot::Stores;
 use crate::{ReadError, Result};
 
-/// Log bytes applied in one drive, so that messages and reads get their turn during a backlog.
+/// Bytes of entries and long values applied in one drive, so that messages and reads get their turn during a backlog.
 const APPLY_BYTES_PER_DRIVE: usize = 4 << 20;
 /// How often a peer that needs a snapshot checks that its leader knows.
 const SNAPSHOT_REMINDER: Duration = Duration::from_secs(1);
@@ -60,7 +70,7 @@ pub struct Disks {
     pub meta: Arc<dyn MetaStore>,
     /// The columnar store's files.
     pub columns: Arc<dyn Files>,
-    /// The transactions that were open at the last checkpoint.
+    /// Open transactions: what has spilled, and the rest as of the last checkpoint.
     pub transactions: Arc<dyn Files>,
 }
 
@@ -71,7 +81,7 @@ pub struct Settings {
     pub store_id: u64,
     /// Must differ from one start to the next.
     pub nonce: u64,
-    /// A checkpoint is due at this much unflushed delta. At twice as much, apply waits for it.
+    /// A checkpoint is due at this much unflushed delta. The machine holds about three times as much in all.
     pub delta_bytes: usize,
     /// For the columnar store.
     pub columnar: tideline_columnar::Config,
@@ -112,7 +122,12 @@ pub struct Machine {
     disks: Disks,
     columns: Arc<Store>,
     layouts: Arc<Layouts>,
+    spills: Arc<Spills>,
+    /// The files of open transactions that the last checkpoint names.
+    open_files: spill::NamedFiles,
     converter: Converter,
+    growth: memory::Growth,
+    intake: intake::Intake,
     now: Duration,
     peers: BTreeMap<RegionId, Peer>,
     /// The initialised regions, by start key.
@@ -126,7 +141,10 @@ pub struct Machine {
     alarms: BTreeSet<(Duration, RegionId)>,
     /// Apply starts after this region, so that one backlog cannot starve the others.
     last_applied: RegionId,
-    applied_entries: u64,
+    /// Counts entries, and parts of entries, that were applied.
+    steps: u64,
+    /// What this drive may still apply.
+    allowance_bytes: usize,
     /// From the start until a round finds nothing that it can apply. Logs replay one after another, not in
     /// the order in which their entries first came, so until then a region may be missing for a while. No
     /// message is taken meanwhile: one judged by that absence could remove a peer that is still needed.
@@ -139,15 +157,19 @@ pub struct Machine {
     ids: rounds::Ids,
     /// How far collection has been allowed to go.
     horizon: Timestamp,
-    is_busy: bool,
     next_roll_call: Duration,
     effects: Vec<Effect>,
 }
 
 impl Machine {
-    /// The columnar store, for staging snapshots and compacting. Rows are read only through [`Self::read`].
+    /// The columnar store, for compacting. Rows are read only through [`Self::read`].
     pub fn columns(&self) -> &Arc<Store> {
         &self.columns
+    }
+
+    /// What snapshots are staged with.
+    pub fn stores(&self) -> Stores {
+        Stores { columns: self.columns.clone(), layouts: self.layouts.clone(), spills: self.spills.clone() }
     }
 
     /// How many regions have data here.
@@ -158,11 +180,6 @@ impl Machine {
     /// Sets the time, as a duration since any fixed moment. It never goes back.
     pub fn set_time(&mut self, now: Duration) {
         self.now = self.now.max(now);
-    }
-
-    /// While busy, the store tells leaders not to build snapshots for it yet.
-    pub fn set_busy(&mut self, is_busy: bool) {
-        self.is_busy = is_busy;
     }
 
     /// Takes what the calls so far have asked for.
@@ -182,6 +199,7 @@ impl Machine {
         self.store_logs()?;
         self.note_arrivals();
         self.apply_committed()?;
+        self.spill();
         for id in std::mem::take(&mut self.active) {
             self.attend(id);
         }
@@ -189,19 +207,15 @@ impl Machine {
         let next_checkpoint = self.consider_checkpoint();
 
         let has_work = |id| self.peers.get(id).is_some_and(|peer| self.has_work(peer));
-        let goes_on = self.is_replaying && !self.is_delta_full();
+        let goes_on = self.is_replaying && !self.is_full();
         let at_once = (goes_on || self.active.iter().any(has_work)).then_some(self.now);
         let alarm = self.alarms.first().map(|(at, _)| *at);
-        let wakes = [at_once, alarm, self.reads.next_deadline(), next_checkpoint];
+        let wakes = [at_once, alarm, self.reads.next_deadline(), next_checkpoint, self.growth.spill_at];
         Ok(wakes.into_iter().flatten().fold(self.next_roll_call, Duration::min))
     }
 
     fn has_work(&self, peer: &Peer) -> bool {
-        peer.has_pending() || peer.has_unapplied() && !self.is_delta_full()
-    }
-
-    fn is_delta_full(&self) -> bool {
-        self.columns.unflushed_bytes() >= 2 * self.settings.delta_bytes
+        peer.has_pending() || peer.has_unapplied() && !self.is_full()
     }
 
     /// One write, and at most one sync, for every active peer. Replies leave only after it.
@@ -226,16 +240,17 @@ impl Machine {
         let mut order: Vec<RegionId> = self.active.iter().copied().collect();
         let after_last = order.partition_point(|id| *id <= self.last_applied);
         order.rotate_left(after_last);
-        let mut budget = if self.is_delta_full() { 0 } else { APPLY_BYTES_PER_DRIVE };
-        let (could_apply, applied_before) = (budget > 0, self.applied_entries);
+        let (could_apply, steps_before) = (!self.is_full(), self.steps);
+        self.allowance_bytes = APPLY_BYTES_PER_DRIVE.min(self.settings.delta_bytes / 8);
         for id in order {
-            if let Some(peer) = self.peers.get(&id).filter(|peer| peer.has_unapplied() && budget > 0) {
-                budget = budget.saturating_sub(self.apply_from_log(id, peer.log().applicable(), budget)?);
+            let may_apply = could_apply && self.allowance_bytes > 0;
+            if let Some(peer) = self.peers.get(&id).filter(|peer| may_apply && peer.has_unapplied()) {
+                self.apply_from_log(id, peer.log().applicable(), Stop::WhenSpent)?;
                 self.last_applied = id;
             }
         }
         self.publish_rows();
-        if could_apply && self.applied_entries == applied_before {
+        if could_apply && self.steps == steps_before {
             self.is_replaying = false;
         }
         Ok(())

@@ -22,6 +22,8 @@ pub(crate) struct RegionState {
     /// Zero before the first snapshot.
     pub(super) applied: LogIndex,
     pub(super) applied_term: u64,
+    /// How many mutations of the next entry are applied. None of them touches a lock.
+    pub(super) applied_mutations: usize,
     /// Between PrepareMerge and its commit or rollback.
     pub(super) is_merging: bool,
     pub(super) progress: ReadProgress,
@@ -137,29 +139,34 @@ impl RegionState {
         }
     }
 
-    /// The part of this region that falls to `region` in a split.
-    pub(super) fn part(&self, region: Region) -> Self {
+    /// Takes out the part of this region that falls to `region` in a split.
+    pub(super) fn part(&mut self, region: Region) -> Self {
         let range = KeyRange::of_region(&region);
         let is_here = |table: i64| range.handles(TableId(table)).is_some();
         let faults =
             self.faults.iter().filter(|fault| !matches!(fault.scope, Scope::Table(id) if !is_here(id)));
-        let mut transactions = Transactions::default();
-        transactions.restore(self.transactions.save(&range));
-        Self {
+        let mut part = Self {
             region,
             progress: self.progress.clone(),
             tables: self.tables.iter().copied().filter(|table| is_here(*table)).collect(),
             faults: faults.cloned().collect(),
-            transactions,
+            transactions: Transactions::default(),
             ..*self
+        };
+        match self.transactions.split_off(&range) {
+            Ok(transactions) => part.transactions = transactions,
+            Err(error) => part.fault(Scope::Log, Source::Disk, error),
         }
+        part
     }
 
     /// Takes in the source of the merge at the applied index.
     pub(super) fn absorb(&mut self, source: Self, merged: Region) {
         self.region = merged;
         self.progress.absorb(&source.progress, self.applied);
-        self.transactions.restore(source.transactions.save(&source.range()));
+        if let Err(error) = self.transactions.absorb(source.transactions) {
+            self.fault(Scope::Log, Source::Disk, error);
+        }
         self.tables.extend(source.tables);
         let is_new = |fault: &Fault| self.faults.iter().all(|ours| ours.scope != fault.scope);
         let inherited: Vec<Fault> = source.faults.into_iter().filter(is_new).collect();

@@ -1,16 +1,22 @@
 //! What a region holds besides committed versions: locks, the long values written with them, and committed
 //! rows that wait for their schema. Only row keys are tracked, and all keys here are encoded.
+//!
+//! What is known of each transaction stays in memory. Its keys and values [spill](super::spill), so an
+//! error here is a file that cannot be read, and the region then needs a snapshot.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use tideline_cluster::{Blocker, Fate};
 use tideline_codec::key;
 use tideline_codec::mvcc::{LockKind, LockRecord};
+use tideline_columnar::Result;
 use tideline_safets::{LockBounds, Timestamp};
 
 use super::pace::Pace;
+use super::spill::{NamedFiles, Restorer, SavedMap, SpillMap, Spills};
 use crate::rows::KeyRange;
 
 /// Most locks in a reader's way are gone within a millisecond or two, with no help from us.
@@ -19,25 +25,32 @@ const ASK_AT_LEAST_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(crate) struct Transactions {
-    locks: BTreeMap<Bytes, HeldLock>,
+    /// The `start_ts` of each locked key.
+    locks: SpillMap,
     holders: BTreeMap<Timestamp, Holder>,
     bounds: LockBounds,
     /// By key and `start_ts`. A commit does not repeat a long value.
-    values: BTreeMap<Bytes, Bytes>,
+    values: SpillMap,
     pub(super) raw_rows: Vec<RawRow>,
 }
 
-#[derive(Clone, Copy)]
-struct HeldLock {
-    start_ts: Timestamp,
-    min_commit_ts: Timestamp,
+/// What a transaction's locks say of it.
+#[derive(Clone, PartialEq, prost::Message)]
+struct Terms {
+    #[prost(uint64, tag = 1)]
+    start_ts: u64,
+    #[prost(uint64, tag = 2)]
+    min_commit_ts: u64,
+    #[prost(bytes = "vec", tag = 3)]
+    primary: Vec<u8>,
+    #[prost(uint64, tag = 4)]
+    ttl_ms: u64,
 }
 
 /// A transaction with locks here, and when to ask after it.
 struct Holder {
-    primary: Bytes,
-    ttl_ms: u64,
-    some_key: Bytes,
+    terms: Terms,
+    some_key: Vec<u8>,
     pace: Pace,
     is_being_asked: bool,
 }
@@ -53,37 +66,27 @@ pub(super) struct RawRow {
     pub(super) row: Option<Bytes>,
 }
 
-/// The form in which transactions are checkpointed, and pass from one region to another.
+/// The form in which transactions are checkpointed.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(super) struct Saved {
     #[prost(message, repeated, tag = 1)]
-    locks: Vec<SavedLock>,
-    #[prost(message, repeated, tag = 2)]
-    values: Vec<SavedValue>,
-    #[prost(message, repeated, tag = 3)]
+    holders: Vec<Terms>,
+    #[prost(message, required, tag = 2)]
+    locks: SavedMap,
+    #[prost(message, required, tag = 3)]
+    values: SavedMap,
+    #[prost(message, repeated, tag = 4)]
     raw_rows: Vec<RawRow>,
 }
 
-#[derive(Clone, PartialEq, prost::Message)]
-struct SavedLock {
-    #[prost(bytes = "bytes", tag = 1)]
-    key: Bytes,
-    #[prost(uint64, tag = 2)]
-    start_ts: u64,
-    #[prost(uint64, tag = 3)]
-    min_commit_ts: u64,
-    #[prost(bytes = "bytes", tag = 4)]
-    primary: Bytes,
-    #[prost(uint64, tag = 5)]
-    ttl_ms: u64,
+fn start_ts_in(mut lock: &[u8]) -> Timestamp {
+    Timestamp(lock.get_u64())
 }
 
-#[derive(Clone, PartialEq, prost::Message)]
-struct SavedValue {
-    #[prost(bytes = "bytes", tag = 1)]
-    key: Bytes,
-    #[prost(bytes = "bytes", tag = 2)]
-    value: Bytes,
+fn versioned(key: &[u8], start_ts: Timestamp) -> Vec<u8> {
+    let mut versioned_key = key.to_vec();
+    key::append_ts(&mut versioned_key, start_ts.0);
+    versioned_key
 }
 
 impl Transactions {
@@ -96,85 +99,85 @@ impl Transactions {
     }
 
     /// Takes a record of the lock CF. Only one that can become a version is kept.
-    pub(crate) fn put_lock(&mut self, key: Bytes, record: &Bytes) -> tideline_codec::Result<()> {
-        let lock = match LockRecord::parse(record)? {
+    pub(crate) fn put_lock(&mut self, key: &[u8], record: LockRecord) -> Result<()> {
+        let lock = match record {
             LockRecord::Exclusive(lock) if matches!(lock.kind, LockKind::Put | LockKind::Delete) => lock,
-            LockRecord::Exclusive(_) | LockRecord::Shared { .. } => {
-                self.unlock(&key);
-                return Ok(());
-            }
+            LockRecord::Exclusive(_) | LockRecord::Shared { .. } => return self.unlock(key),
         };
         let (start_ts, min_commit_ts, ttl_ms) = (lock.start_ts, lock.min_commit_ts, lock.ttl_ms);
-        self.lock(SavedLock {
-            key,
-            start_ts,
-            min_commit_ts,
-            ttl_ms,
-            primary: record.slice_ref(lock.primary),
-        });
+        let terms = || Terms { start_ts, min_commit_ts, ttl_ms, primary: lock.primary.to_vec() };
+        let terms = self.count_lock(Timestamp(start_ts), key, terms);
+        (terms.ttl_ms, terms.min_commit_ts) = (terms.ttl_ms.max(ttl_ms), terms.min_commit_ts.max(min_commit_ts));
+        self.bounds.raise(Timestamp(start_ts), Timestamp(min_commit_ts));
+        if let Some(replaced) = self.locks.insert(key, &start_ts.to_be_bytes()) {
+            self.release(start_ts_in(&replaced));
+        }
         Ok(())
     }
 
-    fn lock(&mut self, lock: SavedLock) {
-        let held =
-            HeldLock { start_ts: Timestamp(lock.start_ts), min_commit_ts: Timestamp(lock.min_commit_ts) };
-        self.bounds.lock(held.start_ts, held.min_commit_ts);
-        let holder = self.holders.entry(held.start_ts).or_insert_with(|| Holder {
-            primary: lock.primary,
-            ttl_ms: 0,
-            some_key: lock.key.clone(),
+    fn count_lock(&mut self, start_ts: Timestamp, key: &[u8], terms: impl FnOnce() -> Terms) -> &mut Terms {
+        let holder = self.holders.entry(start_ts).or_insert_with(|| Holder {
+            terms: terms(),
+            some_key: key.to_vec(),
             pace: Pace::new(ASK_AFTER, ASK_AT_LEAST_EVERY),
             is_being_asked: false,
         });
-        holder.ttl_ms = holder.ttl_ms.max(lock.ttl_ms);
-        if let Some(replaced) = self.locks.insert(lock.key, held) {
-            self.release(replaced);
-        }
+        self.bounds.lock(start_ts, Timestamp(holder.terms.min_commit_ts));
+        &mut holder.terms
     }
 
     /// Removes a key's lock, if we hold one: pessimistic locks often never reach the log.
-    pub(super) fn unlock(&mut self, key: &[u8]) {
-        let Some(held) = self.locks.remove(key) else { return };
-        self.release(held);
-        // A pipelined flush can leave a long value behind that no commit or rollback names.
-        self.take_value(key, held.start_ts);
+    pub(super) fn unlock(&mut self, key: &[u8]) -> Result<()> {
+        let mut held = Vec::new();
+        self.locks.remove(key, |lock| held.push(start_ts_in(&lock)))?;
+        for start_ts in held {
+            self.release(start_ts);
+            // A pipelined flush can leave a long value behind that no commit or rollback names.
+            self.take_value(key, start_ts)?;
+        }
+        Ok(())
     }
 
-    fn release(&mut self, held: HeldLock) {
-        if self.bounds.unlock(held.start_ts) {
-            self.holders.remove(&held.start_ts);
+    fn release(&mut self, start_ts: Timestamp) {
+        if self.bounds.unlock(start_ts) {
+            self.holders.remove(&start_ts);
         }
     }
 
-    /// The transaction that holds `key`.
-    pub(crate) fn holder_of(&self, key: &[u8]) -> Option<Timestamp> {
-        self.locks.get(key).map(|held| held.start_ts)
+    /// Takes a value from a snapshot, if its transaction still holds the key.
+    pub(crate) fn put_value_if_locked(&mut self, key: &[u8], start_ts: Timestamp, value: &[u8]) -> Result<()> {
+        if self.holders.contains_key(&start_ts)
+            && self.locks.get(key)?.is_some_and(|lock| start_ts_in(&lock) == start_ts)
+        {
+            self.put_value(&versioned(key, start_ts), value);
+        }
+        Ok(())
     }
 
-    pub(crate) fn put_value(&mut self, versioned_key: Bytes, value: Bytes) {
+    pub(super) fn put_value(&mut self, versioned_key: &[u8], value: &[u8]) {
         self.values.insert(versioned_key, value);
     }
 
-    pub(super) fn delete_value(&mut self, versioned_key: &[u8]) {
-        self.values.remove(versioned_key);
+    pub(super) fn delete_value(&mut self, versioned_key: &[u8]) -> Result<()> {
+        self.values.remove(versioned_key, drop)
     }
 
-    pub(super) fn take_value(&mut self, key: &[u8], start_ts: Timestamp) -> Option<Bytes> {
-        if self.values.is_empty() {
-            return None;
+    pub(super) fn take_value(&mut self, key: &[u8], start_ts: Timestamp) -> Result<Option<Bytes>> {
+        let mut newest = None;
+        if !self.values.is_empty() {
+            self.values.remove(&versioned(key, start_ts), |value| newest = newest.take().or(Some(value)))?;
         }
-        let mut versioned_key = key.to_vec();
-        key::append_ts(&mut versioned_key, start_ts.0);
-        self.values.remove(&versioned_key[..])
+        Ok(newest)
     }
 
-    pub(super) fn delete_locks(&mut self, range: &KeyRange) {
-        let keys: Vec<Bytes> = self.locks.range(range.bounds()).map(|(key, _)| key.clone()).collect();
-        keys.iter().for_each(|key| self.unlock(key));
+    /// Their values go too, as nothing can commit them.
+    pub(super) fn delete_locks(&mut self, range: &KeyRange) -> Result<()> {
+        self.delete_values(range)?;
+        self.locks.extract(range)?.for_each(|_, lock| self.release(start_ts_in(lock)))
     }
 
-    pub(super) fn delete_values(&mut self, range: &KeyRange) {
-        self.values.retain(|key, _| !range.contains(key));
+    pub(super) fn delete_values(&mut self, range: &KeyRange) -> Result<()> {
+        self.values.extract(range).map(drop)
     }
 
     /// The commit of the oldest row that waits for its schema.
@@ -182,33 +185,67 @@ impl Transactions {
         self.raw_rows.iter().map(|row| Timestamp(row.commit_ts)).min()
     }
 
-    /// A copy of what lies in `range`.
-    pub(super) fn save(&self, range: &KeyRange) -> Saved {
-        let locks = self.locks.range(range.bounds()).filter_map(|(key, held)| {
-            let Holder { primary, ttl_ms, .. } = self.holders.get(&held.start_ts)?;
-            let (start_ts, min_commit_ts) = (held.start_ts.0, held.min_commit_ts.0);
-            Some(SavedLock {
-                key: key.clone(),
-                start_ts,
-                min_commit_ts,
-                primary: primary.clone(),
-                ttl_ms: *ttl_ms,
-            })
-        });
-        let values = self.values.range(range.bounds());
+    /// Hands what lies in `range` to a part of a split. What is left is good only for the other parts.
+    pub(super) fn split_off(&mut self, range: &KeyRange) -> Result<Self> {
+        let (locks, values) = (self.locks.extract(range)?, self.values.extract(range)?);
+        let raw_rows = self.raw_rows.extract_if(.., |row| range.contains(&row.key)).collect();
+        Self::holding(locks, values, raw_rows, |start_ts| self.holders[&start_ts].terms.clone())
+    }
+
+    /// Counts each transaction's locks, which reads those that have spilled.
+    fn holding(
+        locks: SpillMap,
+        values: SpillMap,
+        raw_rows: Vec<RawRow>,
+        terms: impl Fn(Timestamp) -> Terms,
+    ) -> Result<Self> {
+        let mut counted = Self { values, raw_rows, ..Self::default() };
+        locks.for_each(|key, lock| {
+            counted.count_lock(start_ts_in(lock), key, || terms(start_ts_in(lock)));
+        })?;
+        Ok(Self { locks, ..counted })
+    }
+
+    /// Takes in those of a merge's source.
+    pub(super) fn absorb(&mut self, source: Self) -> Result<()> {
+        source.locks.for_each(|key, lock| {
+            let start_ts = start_ts_in(lock);
+            self.count_lock(start_ts, key, || source.holders[&start_ts].terms.clone());
+        })?;
+        self.locks.absorb(source.locks);
+        self.values.absorb(source.values);
+        self.raw_rows.extend(source.raw_rows);
+        Ok(())
+    }
+
+    /// What [`Self::spill`] would free.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.locks.memory_bytes() + self.values.memory_bytes()
+    }
+
+    pub(super) fn spilled_bytes(&self) -> u64 {
+        self.locks.spilled_bytes() + self.values.spilled_bytes()
+    }
+
+    /// Frees at least half of [`Self::memory_bytes`].
+    pub(crate) fn spill(&mut self, spills: &Arc<Spills>) -> Result<()> {
+        std::cmp::max_by_key(&mut self.locks, &mut self.values, |map| map.memory_bytes()).spill(spills)
+    }
+
+    /// Their state now. The files that it needs are added to `files`.
+    pub(super) fn save(&self, files: &mut NamedFiles) -> Saved {
         Saved {
-            locks: locks.collect(),
-            values: values
-                .map(|(key, value)| SavedValue { key: key.clone(), value: value.clone() })
-                .collect(),
-            raw_rows: self.raw_rows.iter().filter(|row| range.contains(&row.key)).cloned().collect(),
+            holders: self.holders.values().map(|holder| holder.terms.clone()).collect(),
+            locks: self.locks.save(files),
+            values: self.values.save(files),
+            raw_rows: self.raw_rows.clone(),
         }
     }
 
-    pub(super) fn restore(&mut self, saved: Saved) {
-        saved.locks.into_iter().for_each(|lock| self.lock(lock));
-        self.values.extend(saved.values.into_iter().map(|saved| (saved.key, saved.value)));
-        self.raw_rows.extend(saved.raw_rows);
+    pub(super) fn restore(saved: Saved, restorer: &mut Restorer) -> Result<Self> {
+        let holders = BTreeMap::from_iter(saved.holders.into_iter().map(|terms| (terms.start_ts, terms)));
+        let (locks, values) = (restorer.restore(saved.locks)?, restorer.restore(saved.values)?);
+        Self::holding(locks, values, saved.raw_rows, |start_ts| holders[&start_ts.0].clone())
     }
 
     /// The transactions in the way of `read_ts` that it is time to ask after, and when the next will be.
@@ -220,8 +257,7 @@ impl Transactions {
             };
             if holder.pace.is_due(now) {
                 holder.is_being_asked = true;
-                let (primary, key) = (holder.primary.clone(), key::raw_bound(&holder.some_key).into());
-                overdue.push(Blocker { start_ts, primary, key, ttl: Duration::from_millis(holder.ttl_ms) });
+                overdue.push(holder.blocker());
             } else {
                 next = next.into_iter().chain(holder.pace.due()).min();
             }
@@ -242,6 +278,17 @@ impl Transactions {
         if let Some(holder) = self.holders.get_mut(&start_ts) {
             holder.is_being_asked = false;
             if earliest_commit_ts > read_ts { holder.pace.hurry(now) } else { holder.pace.postpone(now) }
+        }
+    }
+}
+
+impl Holder {
+    fn blocker(&self) -> Blocker {
+        Blocker {
+            start_ts: Timestamp(self.terms.start_ts),
+            primary: self.terms.primary.clone().into(),
+            key: key::raw_bound(&self.some_key).into(),
+            ttl: Duration::from_millis(self.terms.ttl_ms),
         }
     }
 }

@@ -11,10 +11,12 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use tideline_cluster::Kv;
 use tideline_columnar::View;
-use tokio::sync::{Semaphore, oneshot};
+use tideline_proto::raft_serverpb::RaftMessage;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::tasks::Tasks;
 use super::transport::Transport;
+use crate::disk::{DiskCondition, Space};
 use crate::machine::{Checkpoint, Effect, Machine, Read, ReadId};
 use crate::schema::Schemas;
 use crate::{Error, ReadError, Result};
@@ -25,12 +27,17 @@ const MAX_JOBS_PER_DRIVE: usize = 1024;
 const MAX_INQUIRIES: usize = 64;
 const SCHEMA_PAUSE: Duration = Duration::from_millis(5);
 const SCHEMA_RETRY: Duration = Duration::from_secs(1);
+/// How long the machine may be late with an answer before its disk is blamed.
+const PATIENCE: Duration = Duration::from_secs(6);
 
 type Job = Box<dyn FnOnce(&mut Driver) -> Result<()> + Send>;
 
 /// The way to the machine. Its queue is bounded by its senders: each waits for its job, or holds a permit.
 #[derive(Clone)]
-pub(super) struct Mailbox(Sender<Job>);
+pub(super) struct Mailbox {
+    jobs: Sender<Job>,
+    space: Arc<Space>,
+}
 
 pub(super) struct Driver {
     machine: Machine,
@@ -42,6 +49,8 @@ pub(super) struct Driver {
     schemas: Arc<Schemas>,
     tasks: Tasks,
     inquiries: Arc<Semaphore>,
+    /// The room that messages took in the queue. It is given back once they are stored and apply keeps up.
+    rooms: Vec<OwnedSemaphorePermit>,
 }
 
 fn stopped() -> ReadError {
@@ -51,7 +60,7 @@ fn stopped() -> ReadError {
 impl Mailbox {
     fn send(&self, job: impl FnOnce(&mut Driver) -> Result<()> + Send + 'static) {
         // Once the thread has stopped, dropping the job tells whoever waits for it.
-        let _ = self.0.send(Box::new(job));
+        let _ = self.jobs.send(Box::new(job));
     }
 
     pub(super) fn post(&self, job: impl FnOnce(&mut Machine) + Send + 'static) {
@@ -70,8 +79,44 @@ impl Mailbox {
         result.await.map_err(|_| stopped())
     }
 
+    /// As [`Self::call`], for a caller that cannot wait for a disk that is full or hangs.
+    pub(super) async fn ask<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Machine) -> T + Send + 'static,
+    ) -> Result<T, ReadError> {
+        self.unless_stalled(Instant::now(), self.call(job)).await
+    }
+
+    async fn unless_stalled<T>(
+        &self,
+        due: Instant,
+        answer: impl Future<Output = Result<T, ReadError>>,
+    ) -> Result<T, ReadError> {
+        if self.space.stall().is_none()
+            && let Ok(answer) = tokio::time::timeout_at((due + PATIENCE).into(), answer).await
+        {
+            return answer;
+        }
+        let complaint = self.space.stall().and_then(DiskCondition::complaint);
+        Err(ReadError::Unavailable(complaint.unwrap_or("the replica is overloaded").into()))
+    }
+
+    pub(super) fn deliver(&self, messages: Vec<RaftMessage>, room: OwnedSemaphorePermit) {
+        self.send(|driver| {
+            for rejected in messages.into_iter().filter_map(|message| driver.machine.receive(message).err()) {
+                tracing::warn!("dropped a message for {rejected}");
+            }
+            driver.rooms.push(room);
+            Ok(())
+        });
+    }
+
     /// Takes `read` to the gate, with `deadline` in place of its own.
     pub(super) async fn read(&self, read: Read, deadline: Instant) -> Result<View, ReadError> {
+        self.unless_stalled(deadline, self.take_to_gate(read, deadline)).await
+    }
+
+    async fn take_to_gate(&self, read: Read, deadline: Instant) -> Result<View, ReadError> {
         let (reader, answer) = oneshot::channel();
         self.send(move |driver| {
             let deadline = deadline.saturating_duration_since(driver.started);
@@ -88,10 +133,11 @@ impl Driver {
         store_id: u64,
         kv: Kv,
         schemas: Arc<Schemas>,
+        space: Arc<Space>,
         tasks: &Tasks,
     ) -> Mailbox {
         let (sender, jobs) = crossbeam_channel::unbounded();
-        let mailbox = Mailbox(sender);
+        let mailbox = Mailbox { jobs: sender, space };
         let driver = Self {
             machine,
             started: Instant::now(),
@@ -102,6 +148,7 @@ impl Driver {
             schemas,
             tasks: tasks.clone(),
             inquiries: Arc::new(Semaphore::new(MAX_INQUIRIES)),
+            rooms: Vec::new(),
         };
         let alarm = mailbox.clone();
         tasks.on_stop(move || alarm.post(|_| ()));
@@ -112,8 +159,11 @@ impl Driver {
     fn run(mut self, jobs: &Receiver<Job>) -> Result<()> {
         while !self.tasks.is_stopping() {
             self.machine.set_time(self.started.elapsed());
-            let wake_at = self.started + self.machine.drive()?;
+            let wake_at = self.started + self.mailbox.space.timing(|| self.machine.drive())?;
             self.machine.measure(self.started.elapsed(), self.kv.pd().time().now);
+            if !self.machine.is_backlogged() {
+                self.rooms.clear();
+            }
             self.carry_out_effects();
             let first = jobs.recv_deadline(wake_at).ok();
             self.machine.set_time(self.started.elapsed());
@@ -180,8 +230,8 @@ impl Driver {
     fn write(&self, mut checkpoint: Box<Checkpoint>) {
         let mailbox = self.mailbox.clone();
         self.tasks.spawn_blocking("a checkpoint", move || {
-            checkpoint.write()?;
-            mailbox.send(|driver| driver.machine.checkpointed(*checkpoint));
+            mailbox.space.persist(|| checkpoint.write())?;
+            mailbox.send(|driver| driver.mailbox.space.timing(|| driver.machine.checkpointed(*checkpoint)));
             Ok::<_, Error>(())
         });
     }

@@ -1,6 +1,5 @@
 //! The replica's standing in PD: its store record, its heartbeats and its placement rules.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -10,9 +9,10 @@ use tideline_cluster::survey::version_to_mirror;
 use tideline_cluster::{self as cluster, Pd};
 use tideline_proto::metapb::Store;
 use tideline_proto::pdpb::{StoreStats, TimeInterval};
+use tokio::sync::watch;
 
 use super::{Config, Shared};
-use crate::disk::{DataDir, Identity};
+use crate::disk::{DataDir, DiskCondition, DiskUsage, Identity};
 use crate::{Error, Result};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
@@ -24,6 +24,7 @@ pub(super) struct Member {
     pd: Pd,
     store: Store,
     reported_at: u64,
+    regions: usize,
 }
 
 impl Member {
@@ -75,7 +76,7 @@ impl Member {
             start_timestamp: unix_seconds().cast_signed(),
             ..Store::default()
         };
-        Ok(Self { pd, store, reported_at: unix_seconds() })
+        Ok(Self { pd, store, reported_at: unix_seconds(), regions: 0 })
     }
 
     pub(super) fn store_id(&self) -> u64 {
@@ -98,18 +99,17 @@ impl Member {
     }
 
     async fn report(&mut self, shared: &Shared) -> Result<()> {
-        let Ok(regions) = shared.mailbox.call(|machine| machine.region_count()).await else { return Ok(()) };
-        let dir = shared.dir.path().to_owned();
-        let measured = tokio::task::spawn_blocking(move || (disk_space(&dir), bytes_under(&dir))).await;
-        let ((capacity, available), used_size) = measured.map_err(Error::storage)?;
+        self.regions = shared.mailbox.ask(|machine| machine.region_count()).await.unwrap_or(self.regions);
+        let disk = *shared.disk.borrow();
         let now = unix_seconds();
         let start_timestamp = std::mem::replace(&mut self.reported_at, now);
         let stats = StoreStats {
             store_id: self.store.id,
-            capacity,
-            available,
-            used_size,
-            region_count: regions as u32,
+            capacity: disk.capacity_bytes,
+            available: disk.available_bytes,
+            used_size: disk.used_bytes,
+            is_busy: disk.condition != DiskCondition::Sound,
+            region_count: self.regions as u32,
             receiving_snap_count: shared.snapshots.in_hand() as u32,
             start_time: self.store.start_timestamp as u32,
             interval: Some(TimeInterval { start_timestamp, end_timestamp: now }),
@@ -163,38 +163,42 @@ fn check_attached(stores: &[Store], id: u64) -> Result<()> {
     Ok(())
 }
 
-/// Keeps PD's rules equal to the replicated tables of the latest schema.
+/// Keeps PD's rules equal to the replicated tables of the latest schema, or to none while they are withdrawn.
 pub(super) async fn keep_placing(shared: Arc<Shared>, set: ReplicaSet, mut placed: Vec<i64>) -> Result<()> {
-    let mut catalogs = shared.schemas.watch();
+    let (mut catalogs, mut disk) = (shared.schemas.watch(), shared.disk.clone());
     loop {
-        let wanted = catalogs.borrow_and_update().replicated_ids();
+        let mut wanted = catalogs.borrow_and_update().replicated_ids();
+        if disk.borrow_and_update().condition == DiskCondition::Withdrawn {
+            wanted.clear();
+        }
         if wanted != placed {
-            if let Err(error) = shared.kv.pd().place_tables(&set, &wanted).await {
-                tracing::warn!("cannot set placement rules: {error}");
-                tokio::time::sleep(RULES_RETRY).await;
+            if !try_placing(shared.kv.pd(), &set, &wanted).await {
                 continue;
             }
             placed = wanted;
         }
-        if catalogs.changed().await.is_err() {
+        if tokio::select! { changed = catalogs.changed() => changed, changed = disk.changed() => changed }.is_err() {
             return Ok(());
         }
     }
 }
 
+/// Withdraws the rules of a replica whose disk is too full for it to start. It never returns.
+pub(super) async fn withdraw_if_stuck<T>(pd: &Pd, set: &ReplicaSet, mut disk: watch::Receiver<DiskUsage>) -> T {
+    if disk.wait_for(|disk| disk.condition == DiskCondition::Withdrawn).await.is_ok() {
+        while !try_placing(pd, set, &[]).await {}
+    }
+    std::future::pending().await
+}
+
+/// Returns false after a pause if PD did not take the rules.
+async fn try_placing(pd: &Pd, set: &ReplicaSet, tables: &[i64]) -> bool {
+    let Err(error) = pd.place_tables(set, tables).await else { return true };
+    tracing::warn!("cannot set placement rules: {error}");
+    tokio::time::sleep(RULES_RETRY).await;
+    false
+}
+
 fn unix_seconds() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
-}
-
-/// The capacity and the free bytes of the file system that holds `dir`.
-fn disk_space(dir: &Path) -> (u64, u64) {
-    fs4::statvfs(dir).map_or((0, 0), |stats| (stats.total_space(), stats.available_space()))
-}
-
-fn bytes_under(dir: &Path) -> u64 {
-    let size = |entry: std::fs::DirEntry| match entry.metadata() {
-        Ok(metadata) if metadata.is_dir() => bytes_under(&entry.path()),
-        metadata => metadata.map_or(0, |metadata| metadata.len()),
-    };
-    std::fs::read_dir(dir).into_iter().flatten().flatten().map(size).sum()
 }

@@ -1,10 +1,13 @@
 //! A running replica: the thin shell of threads, sockets and timers around the [`Machine`].
 
+mod budget;
+mod copy;
 mod driver;
 mod gc;
 mod import;
 mod membership;
 mod preview;
+mod room;
 mod service;
 mod snapshot;
 pub mod status;
@@ -15,6 +18,10 @@ mod upkeep;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use budget::Budget;
+use parking_lot::Mutex;
+pub use room::{DiskLimits, Usage};
+use tokio::sync::watch;
 use driver::{Driver, Mailbox};
 use gc::Gc;
 pub use gc::Retention;
@@ -27,14 +34,12 @@ use tideline_cluster::{Kv, Pd, Security};
 use tideline_columnar::Store;
 use tokio::net::TcpListener;
 
-use crate::disk::DataDir;
-use crate::machine::{Machine, Settings};
+use crate::disk::{DataDir, DiskUsage};
+use crate::snapshot::Stores;
+use crate::machine::{CopyLimit, Machine, Settings};
 use crate::rows::Layouts;
 use crate::schema::Schemas;
 use crate::{Catalog, Error, Result, TableFilter};
-
-/// A larger delta makes fewer files, but a longer replay.
-const MAX_DELTA_BYTES: usize = 128 << 20;
 
 /// What a replica is to do.
 #[derive(Clone, Debug)]
@@ -53,9 +58,13 @@ pub struct Config {
     pub replace_lost_store: bool,
     /// The `host:port` at which the cluster reaches the listener.
     pub advertise_addr: String,
-    /// The bytes for cached columns and deltas together.
+    /// The bytes for everything but queries.
     pub memory_bytes: usize,
-    /// How many snapshots are decoded at once.
+    /// How much disk it may take.
+    pub disk: DiskLimits,
+    /// How fast it copies at first.
+    pub copy_limit: CopyLimit,
+    /// The most snapshots that are decoded at once.
     pub threads: usize,
     /// How long history and readers may last.
     pub retention: Retention,
@@ -79,6 +88,9 @@ struct Shared {
     schemas: Arc<Schemas>,
     layouts: Arc<Layouts>,
     columns: Arc<Store>,
+    stores: Stores,
+    disk: watch::Receiver<DiskUsage>,
+    copy_limit: Mutex<CopyLimit>,
     mailbox: Mailbox,
     snapshots: service::Snapshots,
     monitor: status::Monitor,
@@ -95,37 +107,44 @@ impl Replica {
         let schemas = Arc::new(Schemas::new(kv.clone(), config.tables, layouts.clone()));
         let placed = schemas.refresh().await?.replicated_ids();
 
-        let delta_bytes = (config.memory_bytes / 8).min(MAX_DELTA_BYTES);
-        let columnar = tideline_columnar::Config {
-            cache_bytes: config.memory_bytes - 2 * delta_bytes,
-            ..Default::default()
-        };
+        let tasks = Tasks::new();
+        let disk = room::watch_disk(dir.space.clone(), config.disk, &tasks)?;
+        let Budget { delta_bytes, queue_bytes, stagings, columnar } = Budget::new(config.memory_bytes, config.threads);
         let settings = Settings { store_id: member.store_id(), nonce: rand::random(), delta_bytes, columnar };
         let known = layouts.clone();
-        let opened = tokio::task::spawn_blocking(move || {
-            Ok::<_, Error>((Machine::open(settings, dir.open()?, known)?, dir))
+        let opening = tokio::task::spawn_blocking(move || {
+            let machine = dir.space.persist(|| Machine::open(settings.clone(), dir.open()?, known.clone()))?;
+            Ok::<_, Error>((machine, dir))
         });
-        let (machine, dir) = opened.await.map_err(|_| Error::Crashed("recovery"))??;
+        let (mut machine, dir) = tokio::select! {
+            opened = opening => opened.map_err(|_| Error::Crashed("recovery"))??,
+            never = membership::withdraw_if_stuck(kv.pd(), &config.replica_set, disk.clone()) => never,
+        };
+        machine.limit_copy(config.copy_limit);
 
         // PD refuses a rule that no registered store matches.
         member.register().await?;
         kv.pd().place_tables(&config.replica_set, &placed).await?;
         tracing::info!("joined cluster {} as store {}", kv.pd().cluster_id(), member.store_id());
 
-        let (tasks, columns) = (Tasks::new(), machine.columns().clone());
-        let mailbox = Driver::spawn(machine, member.store_id(), kv.clone(), schemas.clone(), &tasks);
-        let (snapshots, gc) = (service::Snapshots::new(config.threads), Gc::new(config.retention));
+        let (columns, stores) = (machine.columns().clone(), machine.stores());
+        let mailbox = Driver::spawn(machine, member.store_id(), kv.clone(), schemas.clone(), dir.space.clone(), &tasks);
+        let (snapshots, gc) = (service::Snapshots::new(stagings), Gc::new(config.retention));
         let shared = Arc::new(Shared {
             dir,
             kv: kv.clone(),
             schemas: schemas.clone(),
             layouts,
             columns,
+            stores,
+            disk,
+            copy_limit: Mutex::new(config.copy_limit),
             mailbox,
             snapshots,
             monitor: Default::default(),
         });
-        tasks.spawn("the cluster service", service::serve(listener, shared.clone()));
+        tasks.spawn("the cluster service", service::serve(listener, shared.clone(), queue_bytes));
+        tasks.spawn("the disk pause", room::keep_pausing(shared.clone()));
         tasks.spawn("the heartbeat", member.keep_reporting(shared.clone()));
         tasks.spawn("rule placement", membership::keep_placing(shared.clone(), config.replica_set, placed));
         tasks.spawn("the schema watch", upkeep::keep_watching_schema(shared.clone()));

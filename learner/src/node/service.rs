@@ -26,19 +26,19 @@ use crate::{Error, ReadError, Rejected, Result};
 
 /// A batch is 10 MiB by default, but holds one entry however large, and TiDB allows a row 120 MiB.
 const MAX_MESSAGE_BYTES: usize = 256 << 20;
-/// Messages that the machine has yet to take. Past this, streams are not read, and their senders wait.
-const MAX_QUEUED_BYTES: u32 = 64 << 20;
-const WINDOW_BYTES: u32 = 4 << 20;
+const MAX_WINDOW_BYTES: u32 = 4 << 20;
 /// Past this many snapshots in hand, leaders are asked not to build more for now.
 const BUSY_AT_SNAPSHOTS: usize = 32;
 const MAX_SNAPSHOTS: usize = 64;
 
-pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) -> Result<()> {
+/// Past `queue_bytes` of messages that the machine has yet to take, streams are not read and their senders wait.
+pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>, queue_bytes: usize) -> Result<()> {
+    let window_bytes = MAX_WINDOW_BYTES.min(queue_bytes as u32 / 8);
     let security = shared.kv.pd().security().clone();
     let import = ImportSstServer::new(Import(shared.kv.clone()))
         .accept_compressed(CompressionEncoding::Gzip)
         .max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let service = Service { shared, queued_bytes: Arc::new(Semaphore::new(MAX_QUEUED_BYTES as usize)) };
+    let service = Service { shared, queue_bytes, queued_bytes: Arc::new(Semaphore::new(queue_bytes)) };
     let grpc = TikvServer::new(service)
         .accept_compressed(CompressionEncoding::Gzip)
         .max_decoding_message_size(MAX_MESSAGE_BYTES);
@@ -51,8 +51,8 @@ pub(super) async fn serve(listener: TcpListener, shared: Arc<Shared>) -> Result<
         .route("/config", get("{}"));
     let router = Server::builder()
         .accept_http1(true)
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
+        .initial_stream_window_size(window_bytes)
+        .initial_connection_window_size(window_bytes)
         .add_routes(routes.into());
     security
         .serve(router, listener)
@@ -78,6 +78,7 @@ impl Snapshots {
 
 struct Service {
     shared: Arc<Shared>,
+    queue_bytes: usize,
     queued_bytes: Arc<Semaphore>,
 }
 
@@ -136,7 +137,7 @@ impl Tikv for Service {
         request: Request<CheckLeaderRequest>,
     ) -> tonic::Result<Response<CheckLeaderResponse>> {
         let request = request.into_inner();
-        let reply = self.shared.mailbox.call(move |machine| machine.check_leader(&request)).await;
+        let reply = self.shared.mailbox.ask(move |machine| machine.check_leader(&request)).await;
         reply.map(Response::new).map_err(|error| Status::unavailable(error.to_string()))
     }
 
@@ -151,14 +152,10 @@ impl Tikv for Service {
 
 impl Service {
     async fn deliver(&self, bytes: usize, messages: Vec<RaftMessage>) {
-        let bytes = u32::try_from(bytes).unwrap_or(u32::MAX).clamp(1, MAX_QUEUED_BYTES);
-        let room = self.queued_bytes.clone().acquire_many_owned(bytes).await;
-        self.shared.mailbox.post(move |machine| {
-            for rejected in messages.into_iter().filter_map(|message| machine.receive(message).err()) {
-                tracing::warn!("dropped a message for {rejected}");
-            }
-            drop(room);
-        });
+        let bytes = (bytes + size_of_val(&messages[..])).clamp(1, self.queue_bytes);
+        if let Ok(room) = self.queued_bytes.clone().acquire_many_owned(bytes as u32).await {
+            self.shared.mailbox.deliver(messages, room);
+        }
     }
 
     async fn take_snapshot(
@@ -171,7 +168,7 @@ impl Service {
         let id = offer.region_id();
         let stopping = |error: ReadError| Rejected::new(id, error);
         let offered = offer.clone();
-        shared.mailbox.call(move |machine| machine.consider_snapshot(&offered)).await.map_err(stopping)??;
+        shared.mailbox.ask(move |machine| machine.consider_snapshot(&offered)).await.map_err(stopping)??;
 
         let mut spool = Spool::new(offer, shared.dir.path());
         while let Some(chunk) =
@@ -183,8 +180,8 @@ impl Service {
         let _turn = shared.snapshots.turns.acquire().await;
         let read_after_arrival = tokio::try_join!(shared.schemas.refresh(), shared.kv.pd().gc_safe_point());
         let (_, gc_safe_point) = read_after_arrival.map_err(|error| Rejected::new(id, error))?;
-        let (columns, layouts) = (shared.columns.clone(), shared.layouts.clone());
-        let staged = tokio::task::spawn_blocking(move || spool.stage(&columns, layouts, gc_safe_point)).await;
+        let stores = shared.stores.clone();
+        let staged = tokio::task::spawn_blocking(move || spool.stage(&stores, gc_safe_point)).await;
         let staged = staged.map_err(|error| Rejected::new(id, error))??;
         shared.mailbox.call(|machine| machine.install(staged)).await.map_err(stopping)?
     }

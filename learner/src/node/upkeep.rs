@@ -34,15 +34,17 @@ pub(super) async fn keep_healing(shared: Arc<Shared>) -> Result<()> {
         for (table, handles, file) in
             damage.map_err(|_| Error::Crashed("the damage check"))?.map_err(Error::storage)?
         {
-            shared
-                .mailbox
-                .post(move |machine| machine.distrust(table, &handles, &format!("file {file} is damaged")));
+            shared.mailbox.post(move |machine| {
+                machine.distrust(table, &handles, &format!("file {file} is damaged"));
+            });
         }
     }
 }
 
 pub(super) async fn keep_compacting(shared: Arc<Shared>, gc: Arc<Gc>) -> Result<()> {
-    loop {
+    let mut disk = shared.disk.clone();
+    // A compaction writes before it frees.
+    while disk.wait_for(|disk| !disk.condition.is_full()).await.is_ok() {
         let (columns, collectable) = (shared.columns.clone(), gc.collectable());
         let step = move || columns.compact(&|table| collectable.limit(table));
         match tokio::task::spawn_blocking(step).await.map_err(|_| Error::Crashed("compaction"))? {
@@ -56,4 +58,5 @@ pub(super) async fn keep_compacting(shared: Arc<Shared>, gc: Arc<Gc>) -> Result<
             }
         }
     }
+    Ok(())
 }

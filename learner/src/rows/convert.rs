@@ -39,7 +39,7 @@ struct Batch {
 
 impl Converter {
     const FULL_VERSIONS: usize = 16_384;
-    const FULL_BYTES: usize = 16 << 20;
+    const FULL_BYTES: usize = 2 << 20;
 
     pub(crate) fn new(layouts: Arc<Layouts>) -> Self {
         Self { layouts, open: BTreeMap::new(), sealed: Vec::new(), versions: 0, bytes: 0 }

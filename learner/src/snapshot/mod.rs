@@ -9,7 +9,7 @@ mod stage;
 
 use prost::Message;
 pub use spool::Spool;
-pub use stage::StagedSnapshot;
+pub use stage::{StagedSnapshot, Stores};
 use tideline_proto::eraftpb::MessageType;
 use tideline_proto::metapb::Region;
 use tideline_proto::raft_serverpb::{RaftMessage, RaftSnapshotData, SnapshotCfFile};
@@ -29,6 +29,8 @@ const MAX_FILES: usize = 256;
 pub struct Offer {
     pub(crate) envelope: RaftMessage,
     pub(crate) region: Region,
+    /// The size of its files.
+    pub(crate) bytes: u64,
     index: LogIndex,
     term: u64,
     files: Vec<SnapshotCfFile>,
@@ -71,7 +73,7 @@ impl Offer {
             return Err(refuse(&format!("a snapshot has the column families {families:?}")));
         }
         let (index, term) = (LogIndex(metadata.index), metadata.term);
-        Ok(Self { envelope, region, index, term, files: meta.cf_files })
+        Ok(Self { envelope, region, bytes, index, term, files: meta.cf_files })
     }
 
     /// The region that it is a snapshot of.

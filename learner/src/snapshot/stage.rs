@@ -8,8 +8,7 @@ use std::fs::File;
 use std::io::{self, BufReader};
 use std::sync::Arc;
 
-use bytes::Bytes;
-use tideline_codec::mvcc::{Write, WriteKind};
+use tideline_codec::mvcc::{LockRecord, Write, WriteKind};
 use tideline_codec::snapshot::LockReader;
 use tideline_codec::{key, sst};
 use tideline_columnar::{Staged, Stager, Store, TableId};
@@ -17,8 +16,16 @@ use tideline_safets::Timestamp;
 
 use super::{Offer, Spool};
 use crate::Rejected;
-use crate::machine::{RegionState, Scope, Source, row_of};
+use crate::machine::{RegionState, Scope, Source, SpillMap, Spills, Transactions, row_of};
 use crate::rows::{Converter, KeyRange, Layouts};
+
+/// What a snapshot is staged with, away from its machine.
+#[derive(Clone)]
+pub struct Stores {
+    pub(crate) columns: Arc<Store>,
+    pub(crate) layouts: Arc<Layouts>,
+    pub(crate) spills: Arc<Spills>,
+}
 
 /// A snapshot that is ready for [`crate::machine::Machine::install`]. Dropping it removes its files.
 pub struct StagedSnapshot {
@@ -29,12 +36,11 @@ pub struct StagedSnapshot {
 }
 
 impl Spool {
-    /// Reads the files, which takes a while. Both the schema in `layouts` and `gc_safe_point` must have been
+    /// Reads the files, which takes a while. Both the schema and `gc_safe_point` must have been
     /// read after the snapshot arrived: it lacks history up to that point, and none of its rows is newer.
     pub fn stage(
         mut self,
-        columns: &Store,
-        layouts: Arc<Layouts>,
+        stores: &Stores,
         gc_safe_point: Timestamp,
     ) -> Result<StagedSnapshot, Rejected> {
         let (values, locks, writes) = (self.take("default")?, self.take("lock")?, self.take("write")?);
@@ -44,9 +50,9 @@ impl Spool {
         let mut staging = Staging {
             range: state.range(),
             state,
-            columns,
+            stores,
             gc_safe_point,
-            converter: Converter::new(layouts),
+            converter: Converter::new(stores.layouts.clone()),
             stagers: Vec::new(),
         };
         let tables = staging.run(values, locks, writes);
@@ -60,7 +66,7 @@ impl Spool {
 struct Staging<'a> {
     state: RegionState,
     range: KeyRange,
-    columns: &'a Store,
+    stores: &'a Stores,
     gc_safe_point: Timestamp,
     converter: Converter,
     stagers: Vec<(TableId, Stager)>,
@@ -72,7 +78,7 @@ struct Row {
     encoded: Vec<u8>,
     raw: Vec<u8>,
     /// By `start_ts`, whose order need not be that of the commits.
-    long_values: Vec<(u64, Vec<u8>)>,
+    long_values: SpillMap,
     /// The commit of the version before, in file order.
     newer_commit_ts: Option<Timestamp>,
 }
@@ -95,10 +101,10 @@ impl Staging<'_> {
                 encoded.clone_into(&mut row.encoded);
                 row_of(encoded, &mut row.raw).map_err(io::Error::other)?;
                 row.newer_commit_ts = None;
-                row.long_values.clear();
+                row.long_values = SpillMap::default();
                 self.read_values(&mut values, Some(&mut row))?;
             }
-            self.read_write(&mut row, Timestamp(commit_ts), record);
+            self.read_write(&mut row, Timestamp(commit_ts), record).map_err(io::Error::other)?;
             if self.converter.is_full() {
                 self.flush()?;
             }
@@ -115,10 +121,24 @@ impl Staging<'_> {
         let (mut locks, mut raw_key) = (LockReader::new(BufReader::new(file)), Vec::new());
         while let Some((encoded, record)) = locks.next_entry()? {
             let Some((table, _)) = row_of(encoded, &mut raw_key).map_err(io::Error::other)? else { continue };
-            let (encoded, record) = (Bytes::copy_from_slice(encoded), Bytes::copy_from_slice(record));
-            if let Err(error) = self.state.transactions.put_lock(encoded, &record) {
-                self.state.fault(Scope::Table(table.0), Source::Snapshot, format!("malformed lock: {error}"));
+            match LockRecord::parse(record) {
+                Ok(record) => self.change_transactions(|open| open.put_lock(encoded, record))?,
+                Err(error) => {
+                    self.state.fault(Scope::Table(table.0), Source::Snapshot, format!("malformed lock: {error}"));
+                }
             }
+        }
+        Ok(())
+    }
+
+    fn change_transactions(
+        &mut self,
+        change: impl FnOnce(&mut Transactions) -> tideline_columnar::Result<()>,
+    ) -> io::Result<()> {
+        let (open, spills) = (&mut self.state.transactions, &self.stores.spills);
+        change(open).map_err(io::Error::other)?;
+        if open.memory_bytes() > spills.region_bytes {
+            open.spill(spills).map_err(io::Error::other)?;
         }
         Ok(())
     }
@@ -129,31 +149,34 @@ impl Staging<'_> {
         while let Some((encoded, start_ts, value)) = values.current()? {
             match &mut row {
                 Some(row) if *encoded > *row.encoded => break,
-                Some(row) if encoded == row.encoded => row.long_values.push((start_ts, value.to_vec())),
+                Some(row) if encoded == row.encoded => {
+                    row.long_values.insert(&start_ts.to_be_bytes(), value);
+                    // No region splits within one key, however many versions it has.
+                    if row.long_values.memory_bytes() > self.stores.spills.region_bytes {
+                        row.long_values.spill(&self.stores.spills).map_err(io::Error::other)?;
+                    }
+                }
                 _ => {}
             }
-            if self.state.transactions.holder_of(encoded) == Some(Timestamp(start_ts)) {
-                let mut versioned_key = encoded.to_vec();
-                key::append_ts(&mut versioned_key, start_ts);
-                self.state.transactions.put_value(versioned_key.into(), Bytes::copy_from_slice(value));
-            }
+            self.change_transactions(|open| open.put_value_if_locked(encoded, Timestamp(start_ts), value))?;
             values.advance()?;
         }
         Ok(())
     }
 
-    fn read_write(&mut self, row: &mut Row, commit_ts: Timestamp, record: &[u8]) {
-        let Some((table, handle)) = key::parse_record(&row.raw) else { return };
+    fn read_write(&mut self, row: &mut Row, commit_ts: Timestamp, record: &[u8]) -> tideline_columnar::Result<()> {
+        let Some((table, handle)) = key::parse_record(&row.raw) else { return Ok(()) };
         let (table, scope) = (TableId(table), Scope::Table(table));
         // No read can see what lies behind the version at the safe point, and TiKV may have half removed it.
         if row.newer_commit_ts.is_some_and(|newer| newer <= self.gc_safe_point) {
-            return;
+            return Ok(());
         }
         let write = match Write::parse(record) {
-            Ok(write) if matches!(write.kind, WriteKind::Lock | WriteKind::Rollback) => return,
+            Ok(write) if matches!(write.kind, WriteKind::Lock | WriteKind::Rollback) => return Ok(()),
             Ok(write) => write,
             Err(error) => {
-                return self.state.fault(scope, Source::Snapshot, format!("malformed write record: {error}"));
+                self.state.fault(scope, Source::Snapshot, format!("malformed write record: {error}"));
+                return Ok(());
             }
         };
         let mut push = |state: &mut RegionState, commit_ts, row| {
@@ -166,12 +189,10 @@ impl Staging<'_> {
         }
         row.newer_commit_ts = Some(commit_ts);
         if fence.is_some_and(|fence| fence <= self.gc_safe_point) {
-            return;
+            return Ok(());
         }
-        // Newest first, like the file that they came from.
-        let long_value =
-            || row.long_values.binary_search_by(|(start_ts, _)| write.start_ts.cmp(start_ts)).ok();
-        match (write.kind, write.short_value.or_else(|| Some(&row.long_values[long_value()?].1))) {
+        let long_value = row.long_values.get(&write.start_ts.to_be_bytes())?;
+        match (write.kind, write.short_value.or(long_value.as_deref())) {
             (WriteKind::Put, Some(value)) => push(&mut self.state, commit_ts, Some(value)),
             (WriteKind::Put, None) => {
                 self.state.fault(
@@ -184,13 +205,14 @@ impl Staging<'_> {
                 push(&mut self.state, commit_ts, None)
             }
         }
+        Ok(())
     }
 
     fn flush(&mut self) -> io::Result<()> {
         for (table, versions) in self.converter.drain() {
             let position =
                 self.stagers.iter().rposition(|(staged, _)| *staged == table).unwrap_or_else(|| {
-                    self.stagers.push((table, self.columns.stage(table)));
+                    self.stagers.push((table, self.stores.columns.stage(table)));
                     self.stagers.len() - 1
                 });
             self.stagers[position].1.push(versions).map_err(io::Error::other)?;

@@ -2,5 +2,6 @@
 
 mod harness;
 mod leader;
+mod limits;
 mod recordings;
 mod scripts;

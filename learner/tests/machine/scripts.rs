@@ -30,7 +30,7 @@ fn good(id: i64, handle: i64, commit_ts: u64) -> (Vec<u8>, Vec<u8>) {
 }
 
 /// The handle and last BIGINT of each row, or the error, by the deadline.
-fn read(
+pub fn read(
     learner: &mut Learner,
     leaders: &[&Leader],
     table: &TableInfo,
@@ -44,12 +44,12 @@ fn read(
     Ok(rows(&view, table, read_ts).iter().map(|row| (row[0].as_i64().unwrap(), row[last].as_i64())).collect())
 }
 
-fn asks_for_a_snapshot(learner: &Learner) -> bool {
+pub fn asks_for_a_snapshot(learner: &Learner) -> bool {
     learner.sent.iter().any(|sent| sent.message.as_ref().is_some_and(|message| message.request_snapshot > 0))
 }
 
 #[track_caller]
-fn assert_fails<T: std::fmt::Debug, E: ToString>(outcome: Result<T, E>, words: &[&str]) {
+pub fn assert_fails<T: std::fmt::Debug, E: ToString>(outcome: Result<T, E>, words: &[&str]) {
     let error = outcome.map_err(|error| error.to_string()).unwrap_err();
     assert!(words.iter().all(|word| error.contains(word)), "{error:?} lacks one of {words:?}");
 }

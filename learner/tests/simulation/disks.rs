@@ -30,6 +30,8 @@ pub enum Failure {
 pub struct Fuse {
     /// The writes that still succeed, and what becomes of the next.
     pub armed: Option<(u64, Failure)>,
+    /// The writes left before a power cut that does not depend on chance.
+    pub doomed_in: Option<u64>,
     pub is_off: bool,
 }
 
@@ -37,6 +39,8 @@ type SharedFuse = Arc<Mutex<Fuse>>;
 
 fn guarded<T>(fuse: &SharedFuse, write: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let mut fuse = fuse.lock();
+    fuse.is_off |= fuse.doomed_in.take_if(|left| *left == 0).is_some();
+    fuse.doomed_in.iter_mut().for_each(|left| *left -= 1);
     if fuse.is_off {
         return Err(io::Error::other("the power is off"));
     }

@@ -31,7 +31,7 @@ seen! {
     SnapshotOvertakesMerge Snapshot SnapshotUnderLock SnapshotRequested SnapshotRefused
     LeaderChange EntryOverwritten StaleEpoch LogCompaction Rejection Hibernation CheckLeader
     PeerRemoved PeerAdded Tombstone AskPd Ingest Gc ColumnAdded SchemaAwaited
-    Lost Repeated Delayed Partition Stall Checkpoint Compaction
+    Lost Repeated Delayed Partition Stall Checkpoint Compaction Spill Backlog DiskFull CopyHeldBack
     Crash FailedDrive FailedCheckpoint FailedStaging FailedCompaction UnsyncedLogLost
     FreshRead OldRead RangeRead LateScan ReadTimedOut ReadTooOld
 }

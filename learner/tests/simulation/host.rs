@@ -83,7 +83,7 @@ impl Process {
         let settings = Settings {
             store_id: STORE,
             nonce: env.within(0..u64::MAX),
-            delta_bytes: env.pick([4 << 10, 32 << 10, 1 << 20]).unwrap(),
+            delta_bytes: env.pick([1 << 10, 4 << 10, 32 << 10, 1 << 20]).unwrap(),
             columnar: Config { pack_rows, segment_rows: 2 * pack_rows, cache_bytes: 1 << 20 },
         };
         Self {
@@ -104,6 +104,11 @@ impl Process {
     /// Nothing that it does from now on reaches the disks.
     pub fn kill(&self) {
         self.fuse.lock().is_off = true;
+    }
+
+    /// Has the power cut after so many more writes, or calls that off. Returns whether a cut was still due.
+    pub fn doom(&self, writes: Option<u64>) -> bool {
+        std::mem::replace(&mut self.fuse.lock().doomed_in, writes).is_some()
     }
 
     pub fn is_dead(&self) -> bool {
@@ -131,6 +136,8 @@ impl Process {
                 Some(at) => self.drive_at = (self.started + at).max(env.now + DRIVE),
                 None => self.kill(),
             }
+            env.saw_if(self.machine.transaction_bytes().spilled > 0, Seen::Spill);
+            env.saw_if(self.machine.is_backlogged(), Seen::Backlog);
         }
         if !self.is_dead() {
             self.machine.take_effects().into_iter().for_each(|effect| self.carry_out(effect, cluster, env));
@@ -153,6 +160,7 @@ impl Process {
         }
         let outcome = work(self);
         let has_failed = self.fuse.lock().armed.take().is_none() && is_armed;
+        let has_failed = has_failed || self.is_dead();
         env.saw_if(has_failed, site);
         outcome.inspect_err(|error| assert!(has_failed, "an error on a sound disk: {error}")).ok()
     }
@@ -239,7 +247,7 @@ impl Process {
     fn stage(&mut self, envelope: RaftMessage, spool: Spool, cluster: &mut Cluster, env: &mut Environment) {
         refresh_schema(&self.layouts, cluster);
         let gc_safe_point = Timestamp(cluster.gc_safe_point);
-        let stage = |own: &mut Self| spool.stage(own.machine.columns(), own.layouts.clone(), gc_safe_point);
+        let stage = |own: &mut Self| spool.stage(&own.machine.stores(), gc_safe_point);
         match self.with_disk(Seen::FailedStaging, env, stage) {
             Some(staged) => self.tasks.add(env.soon(200), Task::Install(envelope, Box::new(staged))),
             None => {

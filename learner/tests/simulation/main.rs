@@ -28,6 +28,8 @@ use std::ops::Range;
 use environment::{Outcome, Seen, Tally};
 
 const DEFAULT_SEEDS: Range<u64> = 0..16;
+/// One seed in this many is also run once for each write that it makes.
+const SEEDS_PER_SWEEP: usize = 100;
 /// A run stops after this many seeds have failed.
 const MAX_FAILURES: usize = 5;
 
@@ -69,6 +71,20 @@ fn every_seed_reads_right_and_recovers() {
         let missing: Vec<_> = Seen::ALL.iter().filter(|seen| !tally.contains_key(seen)).collect();
         assert!(missing.is_empty(), "these never happened: {missing:?}");
     }
+}
+
+#[test]
+fn a_power_cut_at_each_write_in_turn_loses_nothing() {
+    let mut cuts = 0;
+    for seed in seeds().step_by(SEEDS_PER_SWEEP) {
+        let is_cut = |writes: &u64| {
+            let outcome = std::panic::catch_unwind(|| world::run_with_power_cut(seed, *writes));
+            outcome.unwrap_or_else(|_| panic!("seed {seed} failed with a power cut after {writes} writes"))
+        };
+        cuts += (0..).take_while(is_cut).count();
+    }
+    println!("{cuts} power cuts");
+    assert!(cuts > 0);
 }
 
 #[test]

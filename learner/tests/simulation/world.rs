@@ -9,8 +9,10 @@
 //! answer is also wrong if something committed beneath it later.
 
 use std::collections::BTreeMap;
+use std::num::NonZero;
 use std::time::Duration;
 
+use tideline_learner::CopyLimit;
 use tideline_learner::machine::PeerId;
 use tideline_proto::eraftpb::MessageType;
 use tideline_proto::raft_serverpb::RaftMessage;
@@ -22,6 +24,8 @@ use crate::host::{Answer, Process, Query};
 use crate::storage::{HANDLES, Key, TABLES};
 
 const STORM_TURNS: usize = 900;
+/// For a storm that is run once for each of its writes.
+const SHORT_STORM_TURNS: usize = 150;
 /// The learner takes two minutes to doubt a silent peer, and one more to checkpoint its removal.
 const RECOVERY: Duration = Duration::from_secs(200);
 const STORM_HEARTBEAT: Duration = Duration::from_millis(150);
@@ -30,7 +34,7 @@ const CALM_HEARTBEAT: Duration = Duration::from_secs(1);
 type Action = fn(&mut World);
 
 /// What can happen in a turn of the storm, by weight.
-const ACTIONS: [(u64, Action); 20] = [
+const ACTIONS: [(u64, Action); 22] = [
     (110, |world| world.cluster.begin(&mut world.env)),
     (500, |world| world.cluster.advance(&mut world.env)),
     (100, World::read),
@@ -51,7 +55,21 @@ const ACTIONS: [(u64, Action); 20] = [
     (2, World::partition),
     (4, |world| world.in_any_region(stall)),
     (3, |world| world.process.call(&mut world.env).set_busy(world.env.chance(0.2))),
+    (4, fill_or_free_disk),
+    (4, limit_copy),
 ];
+
+fn fill_or_free_disk(World { env, process, .. }: &mut World) {
+    let is_full = env.chance(0.2);
+    env.saw_if(is_full, Seen::DiskFull);
+    process.call(env).set_disk_full(is_full);
+}
+
+fn limit_copy(World { env, process, .. }: &mut World) {
+    let limit = CopyLimit { is_paused: env.chance(0.15), bytes_per_second: NonZero::new(env.within(0..2) * 5000) };
+    env.saw_if(limit != CopyLimit::default(), Seen::CopyHeldBack);
+    process.call(env).limit_copy(limit);
+}
 
 fn stall(_: &mut Cluster, id: u64, env: &mut Environment) {
     env.saw(Seen::Stall);
@@ -68,29 +86,49 @@ struct World {
     /// By region and peer: the index and term of the last entry acknowledged.
     acknowledged: BTreeMap<(u64, PeerId), (u64, u64)>,
     answers: Vec<Answer>,
+    /// A process ended before the power cut that was planned for it.
+    was_spared: bool,
 }
 
 pub fn run(seed: u64) -> Outcome {
-    let (mut env, mut cluster, hardware) = (Environment::new(seed), Cluster::new(), Hardware::default());
-    let mut world = World {
-        process: Process::start(&hardware, &mut cluster, &mut env),
-        env,
-        cluster,
-        hardware,
-        heartbeat: STORM_HEARTBEAT,
-        next_heartbeat: Duration::ZERO,
-        acknowledged: BTreeMap::new(),
-        answers: Vec::new(),
-    };
-    world.storm();
+    let mut world = World::new(seed);
+    world.storm(STORM_TURNS);
     world.calm();
     world.depart();
     world.check_answers();
     world.env.finish()
 }
 
+/// A short storm with no fault of chance, and a power cut after `writes` writes. Returns false if the process
+/// did not live to make so many.
+pub fn run_with_power_cut(seed: u64, writes: u64) -> bool {
+    let mut world = World::new(seed);
+    world.env.hostility = 0.0;
+    world.process.doom(Some(writes));
+    world.storm(SHORT_STORM_TURNS);
+    world.was_spared |= world.process.doom(None);
+    world.calm();
+    world.check_answers();
+    !world.was_spared
+}
+
 impl World {
-    fn storm(&mut self) {
+    fn new(seed: u64) -> Self {
+        let (mut env, mut cluster, hardware) = (Environment::new(seed), Cluster::new(), Hardware::default());
+        Self {
+            process: Process::start(&hardware, &mut cluster, &mut env),
+            env,
+            cluster,
+            hardware,
+            heartbeat: STORM_HEARTBEAT,
+            next_heartbeat: Duration::ZERO,
+            acknowledged: BTreeMap::new(),
+            answers: Vec::new(),
+            was_spared: false,
+        }
+    }
+
+    fn storm(&mut self, turns: usize) {
         // Each seed has its own mix, so that some are all merges and others all crashes.
         let mut mix = Vec::new();
         for (weight, action) in ACTIONS {
@@ -98,7 +136,7 @@ impl World {
             mix.extend((0..weight * factor).map(|_| action));
         }
         let commit_chance = self.env.pick([0.3, 0.6, 0.9]).unwrap();
-        for _ in 0..STORM_TURNS {
+        for _ in 0..turns {
             mix[self.env.within(0..mix.len() as u64) as usize](self);
             self.replicate();
             let until = self.env.soon(50);
@@ -111,7 +149,10 @@ impl World {
         self.env.trace(format_args!("faults stop"));
         (self.env.hostility, self.env.partitioned_until) = (0.0, self.env.now);
         (self.heartbeat, self.env.stalled.1) = (CALM_HEARTBEAT, self.env.now);
-        self.process.call(&mut self.env).set_busy(false);
+        let machine = self.process.call(&mut self.env);
+        machine.set_busy(false);
+        machine.set_disk_full(false);
+        machine.limit_copy(CopyLimit::default());
         let deadline = self.env.now + RECOVERY;
         for table in TABLES {
             let (handles, read_ts) = (Query::ALL_HANDLES, self.cluster.timestamp());
@@ -202,6 +243,7 @@ impl World {
 
     fn crash(&mut self) {
         self.env.saw(Seen::Crash);
+        self.was_spared |= self.process.doom(None);
         self.process.kill();
         self.hardware.crash(&mut self.env);
         self.process = Process::start(&self.hardware, &mut self.cluster, &mut self.env);
