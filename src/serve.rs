@@ -75,7 +75,10 @@ pub async fn run(args: Args) -> Result<()> {
         replace_lost_store: args.replace_lost_store,
         advertise_addr: args.advertise_addr.unwrap_or_else(|| bound.to_string()),
         memory_bytes: args.resources.storage_bytes(),
-        disk: DiskLimits { capacity_bytes: args.disk_limit.map(|size| size.0), withdraw_after: args.withdraw_after },
+        disk: DiskLimits {
+            capacity_bytes: args.disk_limit.map(|size| size.0),
+            withdraw_after: args.withdraw_after,
+        },
         copy_limit: CopyLimit { is_paused: args.pause_copy, bytes_per_second },
         threads: args.resources.threads(),
         retention: Default::default(),

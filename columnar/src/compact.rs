@@ -50,7 +50,10 @@ impl Need {
         let is_cut_through = !segment.range.covers(&stable.first, &stable.last);
         let is_oversized = stable.rows >= context.config.segment_rows.saturating_mul(2)
             && stable.rows - stable.ended > context.config.segment_rows;
-        if is_cut_through || is_oversized || Need::after_gc(segment, context).is_some_and(|from| from <= oldest) {
+        if is_cut_through
+            || is_oversized
+            || Need::after_gc(segment, context).is_some_and(|from| from <= oldest)
+        {
             full = full.max(1.0);
         }
         let closed = segment.closed_layers();
@@ -68,7 +71,8 @@ impl Need {
     /// The `oldest` at which a segment will need compaction though nothing else changes, if there is one.
     pub fn after_gc(segment: &Segment, context: &Context) -> Option<Timestamp> {
         let stable = &segment.layers.first()?.run.summary;
-        (stable.ended * REWRITE_RATIO >= stable.rows.max(context.config.pack_rows)).then_some(stable.max_end_ts)
+        (stable.ended * REWRITE_RATIO >= stable.rows.max(context.config.pack_rows))
+            .then_some(stable.max_end_ts)
     }
 
     /// Compacts a closed segment, which may be a later state of the one that was judged.

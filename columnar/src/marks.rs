@@ -43,7 +43,10 @@ pub(crate) struct Marks(pub BTreeMap<PackId, Vec<Mark>>);
 
 impl Weigh for Marks {
     fn weight_bytes(&self) -> usize {
-        self.0.values().map(|marks| size_of::<(PackId, Vec<Mark>)>() + size_of::<Mark>() * marks.capacity()).sum()
+        self.0
+            .values()
+            .map(|marks| size_of::<(PackId, Vec<Mark>)>() + size_of::<Mark>() * marks.capacity())
+            .sum()
     }
 }
 

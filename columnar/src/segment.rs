@@ -52,7 +52,8 @@ impl Layer {
             Some(Some(file)) => self.run.cache().get(&(file.id, 0, Part::Marks), || file.read()),
             Some(None) => Ok(Arc::default()),
             None => {
-                let found = Marks::find(&self.run, &earlier.iter().map(|layer| &layer.run).collect_vec(), range)?;
+                let found =
+                    Marks::find(&self.run, &earlier.iter().map(|layer| &layer.run).collect_vec(), range)?;
                 Ok(self.unwritten.lock().insert(Arc::new(found)).clone())
             }
         }

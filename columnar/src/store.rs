@@ -144,7 +144,9 @@ impl Store {
     /// durable with the next cut. No read may go below the `oldest` of its table from now on.
     pub fn compact(&self, oldest: &dyn Fn(TableId) -> Timestamp) -> Result<bool> {
         let mut turn = self.compacting.lock();
-        let Some(Candidate { id, table, range, need }) = self.neediest(&mut turn, oldest)? else { return Ok(false) };
+        let Some(Candidate { id, table, range, need }) = self.neediest(&mut turn, oldest)? else {
+            return Ok(false);
+        };
         // Taken before the segment is, so a cut that records a lower `oldest` cannot hold the result.
         let oldest = oldest(id);
         let segments = table.close(range.clone()).segments()?;
@@ -157,7 +159,11 @@ impl Store {
         Ok(true)
     }
 
-    fn neediest(&self, next: &mut TableId, oldest: &dyn Fn(TableId) -> Timestamp) -> Result<Option<Candidate>> {
+    fn neediest(
+        &self,
+        next: &mut TableId,
+        oldest: &dyn Fn(TableId) -> Timestamp,
+    ) -> Result<Option<Candidate>> {
         let untidy = {
             let untidy = self.untidy.lock();
             Vec::from_iter(untidy.range(*next..).chain(untidy.range(..*next)).map(|(id, from)| (*id, *from)))
@@ -178,11 +184,12 @@ impl Store {
         // Before the segments are taken, so that a change made meanwhile lists the table again.
         self.untidy.lock().remove(&id);
         let list = |from| {
- self.untidy.lock().entry(id).or_insert(from);
- };
+            self.untidy.lock().entry(id).or_insert(from);
+        };
         let table = self.table_or_new(id);
         let segments = table.now().segments().inspect_err(|_| list(Timestamp::ZERO))?;
-        let needs = segments.iter().filter_map(|segment| Some((segment, Need::of(segment, &self.context, oldest)?)));
+        let needs =
+            segments.iter().filter_map(|segment| Some((segment, Need::of(segment, &self.context, oldest)?)));
         let neediest = needs.max_by(|(_, left), (_, right)| left.urgency.total_cmp(&right.urgency));
         let after_gc = || segments.iter().filter_map(|segment| Need::after_gc(segment, &self.context)).min();
         neediest.as_ref().map(|_| Timestamp::ZERO).or_else(after_gc).into_iter().for_each(list);

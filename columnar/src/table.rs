@@ -125,7 +125,8 @@ impl Table {
         segments.extend(next.map(|start| empty(start, None)));
         let (changes, types) = Default::default();
         let sort_bytes = SORT_PACKS * context.config.pack_bytes;
-        let log = Log { segments: segments.into(), changes, pending_rows: 0, latest: None, types, sort_bytes };
+        let log =
+            Log { segments: segments.into(), changes, pending_rows: 0, latest: None, types, sort_bytes };
         Arc::new(Table { context: context.clone(), log: Mutex::new(log), working: Mutex::new(()) })
     }
 

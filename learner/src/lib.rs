@@ -18,8 +18,8 @@ mod schema;
 pub mod snapshot;
 
 pub use error::{Error, ReadError, Rejected, Result};
-pub use node::{Config, DiskLimits, Usage, Replica, Retention, Snapshot, TablePreview, preview, status};
 pub use machine::CopyLimit;
+pub use node::{Config, DiskLimits, Replica, Retention, Snapshot, TablePreview, Usage, preview, status};
 pub use rows::Layouts;
 pub use schema::{Catalog, Table, TableFilter};
 pub use tideline_cluster::rules::ReplicaSet;

@@ -96,13 +96,12 @@ impl OwnedFile {
 
     /// Bytes that have passed their checksum.
     pub fn read(&self, extent: Extent) -> Result<Bytes> {
-        let bytes =
-            self.directory.files.read_at(&self.name, extent.offset, extent.len as usize).map_err(
-                |error| match error.kind() {
-                    ErrorKind::NotFound | ErrorKind::UnexpectedEof => self.damage(error),
-                    _ => Error::io(&self.name, error),
-                },
-            )?;
+        let bytes = self.directory.files.read_at(&self.name, extent.offset, extent.len as usize).map_err(
+            |error| match error.kind() {
+                ErrorKind::NotFound | ErrorKind::UnexpectedEof => self.damage(error),
+                _ => Error::io(&self.name, error),
+            },
+        )?;
         if crc32fast::hash(&bytes) != extent.checksum {
             return Err(self.damage(format!("wrong checksum for {} bytes at {}", extent.len, extent.offset)));
         }

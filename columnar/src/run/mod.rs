@@ -71,7 +71,8 @@ impl Run {
         }
         let index = Index::new(types, infos);
         let summary = index.summary(context.new_id());
-        let open = summary.rows <= context.config.pack_rows / 2 && summary.bytes <= context.config.pack_bytes / 2;
+        let open =
+            summary.rows <= context.config.pack_rows / 2 && summary.bytes <= context.config.pack_bytes / 2;
         Ok(Run::new(context, summary, Home::Memory(packs.into()), Some(index), open))
     }
 
@@ -84,7 +85,13 @@ impl Run {
         Run::new(context, summary, Home::File(Arc::new(file)), index, false)
     }
 
-    fn new(context: &Arc<Context>, summary: Summary, home: Home, index: Option<Index>, open: bool) -> Arc<Run> {
+    fn new(
+        context: &Arc<Context>,
+        summary: Summary,
+        home: Home,
+        index: Option<Index>,
+        open: bool,
+    ) -> Arc<Run> {
         let (context, home) = (context.clone(), RwLock::new(home));
         let run = Run { context, summary, index: OnceLock::new(), home, open: open.into() };
         if let Some(index) = index {
@@ -183,7 +190,9 @@ impl Run {
         let values = match (index.position(id), self.home()) {
             (None, _) => new_null_array(stored, index.packs[number].rows),
             (Some(_), Home::Memory(packs)) => packs[number].versions.column(id, stored).values,
-            (Some(position), Home::File(file)) => self.read_chunk(&file, number, KeyColumn::ALL.len() + position)?,
+            (Some(position), Home::File(file)) => {
+                self.read_chunk(&file, number, KeyColumn::ALL.len() + position)?
+            }
         };
         Ok(Column { id, absent: index.stats(number, id).absent_rows(&values), values })
     }
@@ -209,14 +218,13 @@ impl Run {
     pub fn handles(&self, number: usize) -> Result<BinaryArray> {
         let load =
             || Ok(Arc::new(detached(self.read_key(number, KeyColumn::Handle)?.as_binary())) as ArrayRef);
-        Ok(self.cache().get(&(self.id(), number, Part::Key(KeyColumn::Handle)), load)?
-            .as_binary()
-            .clone())
+        Ok(self.cache().get(&(self.id(), number, Part::Key(KeyColumn::Handle)), load)?.as_binary().clone())
     }
 
     /// The `BeginTs` or `EndTs` of each row.
     pub fn timestamps(&self, number: usize, column: KeyColumn) -> Result<UInt64Array> {
-        let array = self.cache().get(&(self.id(), number, Part::Key(column)), || self.read_key(number, column))?;
+        let array =
+            self.cache().get(&(self.id(), number, Part::Key(column)), || self.read_key(number, column))?;
         Ok(array.as_primitive().clone())
     }
 

@@ -59,7 +59,9 @@ impl RunWriter {
     pub fn push(&mut self, versions: Versions) -> Result<()> {
         self.types.extend(versions.types())?;
         self.hold(versions);
-        if self.buffered_rows > self.context.config.pack_rows || self.buffered_bytes > self.context.config.pack_bytes {
+        if self.buffered_rows > self.context.config.pack_rows
+            || self.buffered_bytes > self.context.config.pack_bytes
+        {
             let mut packs = self.cut_buffer()?;
             let unfinished = packs.pop();
             packs.into_iter().try_for_each(|pack| self.write(pack))?;

@@ -54,7 +54,11 @@ impl RaftLogs {
     }
 
     /// Writes the changes of some first peers, and returns the rest.
-    fn write_batch<'a>(&self, changes: &'a [(PeerId, LogChange)], sync: bool) -> Result<&'a [(PeerId, LogChange)]> {
+    fn write_batch<'a>(
+        &self,
+        changes: &'a [(PeerId, LogChange)],
+        sync: bool,
+    ) -> Result<&'a [(PeerId, LogChange)]> {
         let (mut batch, mut rest) = (LogBatch::default(), changes);
         for of_peer in changes.chunk_by(|(one, _), (next, _)| one == next) {
             of_peer.iter().try_for_each(|(peer, change)| self.add(&mut batch, *peer, change))?;
@@ -103,8 +107,13 @@ impl LogStore for RaftLogs {
 
     fn entries(&self, peer: PeerId, first: LogIndex, last: LogIndex, max_bytes: usize) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
-        let fetched =
-            self.engine.fetch_entries_to::<Entries>(peer.0, first.0, last.next().0, Some(max_bytes), &mut entries);
+        let fetched = self.engine.fetch_entries_to::<Entries>(
+            peer.0,
+            first.0,
+            last.next().0,
+            Some(max_bytes),
+            &mut entries,
+        );
         let missing = |cause: &dyn std::fmt::Display| {
             Error::storage(format!("entry {first} of peer {}: {cause}", peer.0))
         };

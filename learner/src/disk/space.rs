@@ -81,7 +81,8 @@ impl Space {
 
     /// Makes a write again for as long as it fails for lack of room.
     pub(crate) fn persist<T>(&self, mut write: impl FnMut() -> Result<T>) -> Result<T> {
-        let is_refused = |outcome: &_| matches!(outcome, Err(Error::DiskFull)) && !self.is_closed.load(Relaxed);
+        let is_refused =
+            |outcome: &_| matches!(outcome, Err(Error::DiskFull)) && !self.is_closed.load(Relaxed);
         let mut outcome = write();
         if is_refused(&outcome) {
             self.waiting_writes.fetch_add(1, Relaxed);
@@ -130,7 +131,11 @@ impl Space {
             capacity_bytes: stats.total_space().min(limit),
             available_bytes: stats.available_space().min(limit.saturating_sub(used_bytes)),
             used_bytes,
-            condition: if self.has_waiting_write() { DiskCondition::Full } else { self.stall().unwrap_or_default() },
+            condition: if self.has_waiting_write() {
+                DiskCondition::Full
+            } else {
+                self.stall().unwrap_or_default()
+            },
         })
     }
 }

@@ -166,7 +166,8 @@ impl Machine {
         }
         let waiting = self.peers.get(&id).and_then(|peer| peer.state.transactions.raw_rows.get(raw_rows..));
         if let Some(new @ [_, ..]) = waiting {
-            self.growth.raw_bytes += new.iter().map(|row| size_of_val(row) + row.encoded_len()).sum::<usize>();
+            self.growth.raw_bytes +=
+                new.iter().map(|row| size_of_val(row) + row.encoded_len()).sum::<usize>();
             self.await_schema(id);
         }
         outcome
@@ -192,7 +193,11 @@ impl Machine {
                 }
             }
             Mutation::Ingest => {
-                state.fault(Scope::AllTables, Source::Log, "files were imported, which the log does not carry");
+                state.fault(
+                    Scope::AllTables,
+                    Source::Log,
+                    "files were imported, which the log does not carry",
+                );
             }
         }
         Ok(0)
@@ -336,7 +341,8 @@ fn put(
     let malformed = |error: &_| state.fault(Scope::AllTables, Source::Log, format!("malformed key: {error}"));
     let Ok(Some((encoded, ts, (table, handle)))) = located.inspect_err(malformed) else { return Ok(0) };
     let fault = |state: &mut RegionState, cause| state.fault(Scope::Table(table.0), Source::Log, cause);
-    let mut version = |state: &mut _, row: Option<&[u8]>| commit(state, table, handle, ts, row, encoded, converter);
+    let mut version =
+        |state: &mut _, row: Option<&[u8]>| commit(state, table, handle, ts, row, encoded, converter);
     match family {
         Family::Default => state.transactions.put_value(key, value),
         Family::Lock => match LockRecord::parse(value) {
@@ -346,7 +352,9 @@ fn put(
         Family::Write => match Write::parse(value) {
             Err(error) => fault(state, format!("malformed write record: {error}")),
             // A rollback that lands on an old commit puts that record again, with a fence.
-            Ok(Write { gc_fence: Some(_), .. } | Write { kind: WriteKind::Lock | WriteKind::Rollback, .. }) => {}
+            Ok(
+                Write { gc_fence: Some(_), .. } | Write { kind: WriteKind::Lock | WriteKind::Rollback, .. },
+            ) => {}
             Ok(Write { kind: WriteKind::Delete, .. }) => version(state, None),
             Ok(Write { kind: WriteKind::Put, short_value: Some(row), .. }) => version(state, Some(row)),
             Ok(Write { kind: WriteKind::Put, start_ts, .. }) => {

@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use tideline_columnar::{Cut, Directory, Store};
 use tideline_safets::{LogIndex, RegionId};
 
@@ -110,7 +110,8 @@ impl Machine {
         let columns =
             Store::open(disks.columns.clone(), disks.meta.scan(COLUMNS)?, settings.columnar.clone());
         let tombstones = records::<(RegionId, u64)>(&disks, TOMBSTONE)?;
-        let spills = Spills::new(Directory::new(disks.transactions.clone()), settings.nonce, settings.share_bytes());
+        let spills =
+            Spills::new(Directory::new(disks.transactions.clone()), settings.nonce, settings.share_bytes());
         let mut states = records::<RegionState>(&disks, REGION)?;
         let record = records::<OpenRecord>(&disks, TRANSACTIONS)?.pop();
         let open_files = open::restore(record, &spills, &mut states).map_err(Error::storage)?;

@@ -72,7 +72,8 @@ impl Machine {
             }
             return Ok(());
         }
-        let has_entries = |message: &Message| message.msg_type() == MessageType::MsgAppend && !message.entries.is_empty();
+        let has_entries =
+            |message: &Message| message.msg_type() == MessageType::MsgAppend && !message.entries.is_empty();
         let is_new = self.peers.get(&id).is_some_and(|peer| !peer.state.is_initialised());
         if self.intake.is_disk_full && envelope.message.as_ref().is_some_and(has_entries)
             || is_new && !self.intake.invites(id, self.now)

@@ -58,7 +58,8 @@ impl Machine {
 
     /// Whether so many committed entries wait that more should not be taken. Driving works them off.
     pub fn is_backlogged(&self) -> bool {
-        let waiting = self.active.iter().filter_map(|id| self.peers.get(id)).filter(|peer| peer.has_unapplied());
+        let waiting =
+            self.active.iter().filter_map(|id| self.peers.get(id)).filter(|peer| peer.has_unapplied());
         let entries = waiting.map(|peer| peer.log().applicable().0 - peer.state.applied.0);
         entries.sum::<u64>() > self.settings.log_entries()
     }
@@ -84,7 +85,9 @@ impl Machine {
         let mut holding = Vec::from_iter(all.filter(|open| open.memory_bytes() > 0));
         holding.sort_by_key(|open| open.memory_bytes());
         let mut total: usize = holding.iter().map(|open| open.memory_bytes()).sum();
-        while let Some(open) = holding.pop_if(|open| total > limit || open.memory_bytes() > self.spills.region_bytes) {
+        while let Some(open) =
+            holding.pop_if(|open| total > limit || open.memory_bytes() > self.spills.region_bytes)
+        {
             total -= open.memory_bytes();
             if let Err(error) = open.spill(&self.spills) {
                 tracing::warn!("apply waits, as open transactions cannot be spilled: {error}");

@@ -78,17 +78,23 @@ pub(super) fn restore(
     let mut files = NamedFiles::new();
     if let Some(OpenRecord { name, extent, regions }) = record {
         let file = OwnedFile::new(&spills.directory, name.clone(), true);
-        let mut contents = read_message(&file, extent).and_then(|Contents { format, regions }| match format {
-            FORMAT => Ok(regions),
-            other => Err(file.damage(format!("its format is {other}, not {FORMAT}"))),
-        });
+        let mut contents =
+            read_message(&file, extent).and_then(|Contents { format, regions }| match format {
+                FORMAT => Ok(regions),
+                other => Err(file.damage(format!("its format is {other}, not {FORMAT}"))),
+            });
         files.insert(name, file);
         let mut restorer = Restorer { spills, files: &mut files, opened: BTreeMap::new() };
         for state in states.iter_mut().filter(|state| regions.contains(&state.region.id)) {
             let saved = contents.as_mut().map(|saved| saved.remove(&state.region.id).unwrap_or_default());
-            match saved.map_err(|error| error.clone()).and_then(|saved| Transactions::restore(saved, &mut restorer)) {
+            match saved
+                .map_err(|error| error.clone())
+                .and_then(|saved| Transactions::restore(saved, &mut restorer))
+            {
                 Ok(transactions) => state.transactions = transactions,
-                Err(error) => state.fault(Scope::Log, Source::Disk, format!("of its open transactions, {error}")),
+                Err(error) => {
+                    state.fault(Scope::Log, Source::Disk, format!("of its open transactions, {error}"))
+                }
             }
         }
     }

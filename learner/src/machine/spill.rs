@@ -180,7 +180,8 @@ impl SpillFile {
     fn write(spills: &Arc<Spills>, entries: &BTreeMap<Bytes, Bytes>) -> Result<Self> {
         let mut file = spills.create("spill")?;
         let block_bytes = (spills.region_bytes / 4).min(MAX_BLOCK_BYTES);
-        let mut index = Index { first: entries.keys().next().cloned().unwrap_or_default(), blocks: Vec::new() };
+        let mut index =
+            Index { first: entries.keys().next().cloned().unwrap_or_default(), blocks: Vec::new() };
         let (mut block, mut bytes) = (Block::default(), 0);
         for (end, (key, value)) in (1..).zip(entries) {
             block.pairs.push(Pair { key: key.clone(), value: value.clone() });
@@ -358,7 +359,11 @@ impl SpillMap {
     pub(crate) fn spill(&mut self, spills: &Arc<Spills>) -> Result<()> {
         if !self.memory.is_empty() {
             let file = Arc::new(SpillFile::write(spills, &self.memory)?);
-            self.spilled.push(Spilled { live: vec![u8::MAX; file.len().div_ceil(8)], live_count: file.len(), file });
+            self.spilled.push(Spilled {
+                live: vec![u8::MAX; file.len().div_ceil(8)],
+                live_count: file.len(),
+                file,
+            });
             (self.memory, self.memory_bytes) = (BTreeMap::new(), 0);
         }
         Ok(())
@@ -383,7 +388,8 @@ impl Restorer<'_> {
         }
         for SavedSpill { name, footer, live } in saved.spilled {
             let mut spilled = Spilled { file: self.open(name, footer.into())?, live, live_count: 0 };
-            spilled.live_count = (0..spilled.file.len()).filter(|position| spilled.is_live(*position)).count();
+            spilled.live_count =
+                (0..spilled.file.len()).filter(|position| spilled.is_live(*position)).count();
             map.spilled.push(spilled);
         }
         Ok(map)
@@ -449,7 +455,8 @@ mod tests {
                         let (mut before, mut files) = (NamedFiles::new(), NamedFiles::new());
                         let saved = map.save(&mut before);
                         before.values().for_each(|file| file.set_in_manifest(true));
-                        let mut restorer = Restorer { spills: &spills, files: &mut files, opened: BTreeMap::new() };
+                        let mut restorer =
+                            Restorer { spills: &spills, files: &mut files, opened: BTreeMap::new() };
                         map = restorer.restore(saved).unwrap();
                         files.values().for_each(|file| file.set_in_manifest(false));
                     }

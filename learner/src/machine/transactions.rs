@@ -107,7 +107,8 @@ impl Transactions {
         let (start_ts, min_commit_ts, ttl_ms) = (lock.start_ts, lock.min_commit_ts, lock.ttl_ms);
         let terms = || Terms { start_ts, min_commit_ts, ttl_ms, primary: lock.primary.to_vec() };
         let terms = self.count_lock(Timestamp(start_ts), key, terms);
-        (terms.ttl_ms, terms.min_commit_ts) = (terms.ttl_ms.max(ttl_ms), terms.min_commit_ts.max(min_commit_ts));
+        (terms.ttl_ms, terms.min_commit_ts) =
+            (terms.ttl_ms.max(ttl_ms), terms.min_commit_ts.max(min_commit_ts));
         self.bounds.raise(Timestamp(start_ts), Timestamp(min_commit_ts));
         if let Some(replaced) = self.locks.insert(key, &start_ts.to_be_bytes()) {
             self.release(start_ts_in(&replaced));
@@ -145,7 +146,12 @@ impl Transactions {
     }
 
     /// Takes a value from a snapshot, if its transaction still holds the key.
-    pub(crate) fn put_value_if_locked(&mut self, key: &[u8], start_ts: Timestamp, value: &[u8]) -> Result<()> {
+    pub(crate) fn put_value_if_locked(
+        &mut self,
+        key: &[u8],
+        start_ts: Timestamp,
+        value: &[u8],
+    ) -> Result<()> {
         if self.holders.contains_key(&start_ts)
             && self.locks.get(key)?.is_some_and(|lock| start_ts_in(&lock) == start_ts)
         {

@@ -24,9 +24,17 @@ impl Budget {
         let pack_bytes = (memory_bytes / 128).clamp(MIN_PACK_BYTES, Config::default().pack_bytes);
         let staging_bytes = Config::STAGING_PACKS * pack_bytes;
         let stagings = (memory_bytes / 10 / staging_bytes).min(threads).max(1);
-        let shares = 3 * delta_bytes + 3 * queue_bytes + stagings * staging_bytes + Config::COMPACTION_PACKS * pack_bytes;
+        let shares = 3 * delta_bytes
+            + 3 * queue_bytes
+            + stagings * staging_bytes
+            + Config::COMPACTION_PACKS * pack_bytes;
         let cache_bytes = memory_bytes.saturating_sub(shares);
-        Self { delta_bytes, queue_bytes, stagings, columnar: Config { pack_bytes, cache_bytes, ..Config::default() } }
+        Self {
+            delta_bytes,
+            queue_bytes,
+            stagings,
+            columnar: Config { pack_bytes, cache_bytes, ..Config::default() },
+        }
     }
 }
 

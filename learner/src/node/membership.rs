@@ -177,14 +177,20 @@ pub(super) async fn keep_placing(shared: Arc<Shared>, set: ReplicaSet, mut place
             }
             placed = wanted;
         }
-        if tokio::select! { changed = catalogs.changed() => changed, changed = disk.changed() => changed }.is_err() {
+        if tokio::select! { changed = catalogs.changed() => changed, changed = disk.changed() => changed }
+            .is_err()
+        {
             return Ok(());
         }
     }
 }
 
 /// Withdraws the rules of a replica whose disk is too full for it to start. It never returns.
-pub(super) async fn withdraw_if_stuck<T>(pd: &Pd, set: &ReplicaSet, mut disk: watch::Receiver<DiskUsage>) -> T {
+pub(super) async fn withdraw_if_stuck<T>(
+    pd: &Pd,
+    set: &ReplicaSet,
+    mut disk: watch::Receiver<DiskUsage>,
+) -> T {
     if disk.wait_for(|disk| disk.condition == DiskCondition::Withdrawn).await.is_ok() {
         while !try_placing(pd, set, &[]).await {}
     }

@@ -19,26 +19,26 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use budget::Budget;
-use parking_lot::Mutex;
-pub use room::{DiskLimits, Usage};
-use tokio::sync::watch;
 use driver::{Driver, Mailbox};
 use gc::Gc;
 pub use gc::Retention;
 use membership::Member;
+use parking_lot::Mutex;
 pub use preview::{TablePreview, preview};
+pub use room::{DiskLimits, Usage};
 pub use snapshot::Snapshot;
 use tasks::Tasks;
 use tideline_cluster::rules::ReplicaSet;
 use tideline_cluster::{Kv, Pd, Security};
 use tideline_columnar::Store;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 
 use crate::disk::{DataDir, DiskUsage};
-use crate::snapshot::Stores;
 use crate::machine::{CopyLimit, Machine, Settings};
 use crate::rows::Layouts;
 use crate::schema::Schemas;
+use crate::snapshot::Stores;
 use crate::{Catalog, Error, Result, TableFilter};
 
 /// What a replica is to do.
@@ -109,11 +109,13 @@ impl Replica {
 
         let tasks = Tasks::new();
         let disk = room::watch_disk(dir.space.clone(), config.disk, &tasks)?;
-        let Budget { delta_bytes, queue_bytes, stagings, columnar } = Budget::new(config.memory_bytes, config.threads);
+        let Budget { delta_bytes, queue_bytes, stagings, columnar } =
+            Budget::new(config.memory_bytes, config.threads);
         let settings = Settings { store_id: member.store_id(), nonce: rand::random(), delta_bytes, columnar };
         let known = layouts.clone();
         let opening = tokio::task::spawn_blocking(move || {
-            let machine = dir.space.persist(|| Machine::open(settings.clone(), dir.open()?, known.clone()))?;
+            let machine =
+                dir.space.persist(|| Machine::open(settings.clone(), dir.open()?, known.clone()))?;
             Ok::<_, Error>((machine, dir))
         });
         let (mut machine, dir) = tokio::select! {
@@ -128,7 +130,8 @@ impl Replica {
         tracing::info!("joined cluster {} as store {}", kv.pd().cluster_id(), member.store_id());
 
         let (columns, stores) = (machine.columns().clone(), machine.stores());
-        let mailbox = Driver::spawn(machine, member.store_id(), kv.clone(), schemas.clone(), dir.space.clone(), &tasks);
+        let mailbox =
+            Driver::spawn(machine, member.store_id(), kv.clone(), schemas.clone(), dir.space.clone(), &tasks);
         let (snapshots, gc) = (service::Snapshots::new(stagings), Gc::new(config.retention));
         let shared = Arc::new(Shared {
             dir,

@@ -48,7 +48,9 @@ pub struct Usage {
 impl Replica {
     /// What it holds now. It answers even while the disk does not.
     pub async fn usage(&self) -> Usage {
-        let Some(Shared { columns, mailbox, disk, .. }) = self.shared.as_deref() else { return Usage::default() };
+        let Some(Shared { columns, mailbox, disk, .. }) = self.shared.as_deref() else {
+            return Usage::default();
+        };
         let transactions = mailbox.ask(|machine| machine.transaction_bytes()).await.unwrap_or_default();
         Usage {
             cache_bytes: columns.cached_bytes() + columns.statistics_bytes(),
@@ -61,7 +63,11 @@ impl Replica {
 }
 
 /// Starts to watch the disk. The receiver sees every reading, and is woken when the condition changes.
-pub(super) fn watch_disk(space: Arc<Space>, limits: DiskLimits, tasks: &Tasks) -> Result<watch::Receiver<DiskUsage>> {
+pub(super) fn watch_disk(
+    space: Arc<Space>,
+    limits: DiskLimits,
+    tasks: &Tasks,
+) -> Result<watch::Receiver<DiskUsage>> {
     let mut gauge = Gauge::new(limits.withdraw_after);
     let (mut used_bytes, mut measure_at) = (0, Instant::now());
     let closed = space.clone();
@@ -80,7 +86,9 @@ pub(super) fn watch_disk(space: Arc<Space>, limits: DiskLimits, tasks: &Tasks) -
         sender.send_if_modified(|last| {
             let has_changed = std::mem::replace(last, usage).condition != usage.condition;
             match usage.condition.complaint().filter(|_| has_changed) {
-                Some(complaint) => tracing::warn!("{complaint}; {} MiB are free", usage.available_bytes >> 20),
+                Some(complaint) => {
+                    tracing::warn!("{complaint}; {} MiB are free", usage.available_bytes >> 20)
+                }
                 None if has_changed => tracing::info!("the disk has recovered, and replication goes on"),
                 None => {}
             }

@@ -38,11 +38,7 @@ pub struct StagedSnapshot {
 impl Spool {
     /// Reads the files, which takes a while. Both the schema and `gc_safe_point` must have been
     /// read after the snapshot arrived: it lacks history up to that point, and none of its rows is newer.
-    pub fn stage(
-        mut self,
-        stores: &Stores,
-        gc_safe_point: Timestamp,
-    ) -> Result<StagedSnapshot, Rejected> {
+    pub fn stage(mut self, stores: &Stores, gc_safe_point: Timestamp) -> Result<StagedSnapshot, Rejected> {
         let (values, locks, writes) = (self.take("default")?, self.take("lock")?, self.take("write")?);
         let offer = self.offer;
         let peer = offer.envelope.to_peer.unwrap_or_default().id;
@@ -124,7 +120,11 @@ impl Staging<'_> {
             match LockRecord::parse(record) {
                 Ok(record) => self.change_transactions(|open| open.put_lock(encoded, record))?,
                 Err(error) => {
-                    self.state.fault(Scope::Table(table.0), Source::Snapshot, format!("malformed lock: {error}"));
+                    self.state.fault(
+                        Scope::Table(table.0),
+                        Source::Snapshot,
+                        format!("malformed lock: {error}"),
+                    );
                 }
             }
         }
@@ -164,7 +164,12 @@ impl Staging<'_> {
         Ok(())
     }
 
-    fn read_write(&mut self, row: &mut Row, commit_ts: Timestamp, record: &[u8]) -> tideline_columnar::Result<()> {
+    fn read_write(
+        &mut self,
+        row: &mut Row,
+        commit_ts: Timestamp,
+        record: &[u8],
+    ) -> tideline_columnar::Result<()> {
         let Some((table, handle)) = key::parse_record(&row.raw) else { return Ok(()) };
         let (table, scope) = (TableId(table), Scope::Table(table));
         // No read can see what lies behind the version at the safe point, and TiKV may have half removed it.

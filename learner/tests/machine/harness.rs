@@ -142,7 +142,7 @@ impl Learner {
         let outcome = self.machine.consider_snapshot(&offer).and_then(|()| {
             let mut spool = Spool::new(offer, self.dir.path());
             chunks[1..].iter().try_for_each(|chunk| spool.write(&chunk.data))?;
-            let staged = spool.stage(self.machine.columns(), self.layouts.clone(), Timestamp::ZERO)?;
+            let staged = spool.stage(&self.machine.stores(), Timestamp::ZERO)?;
             self.machine.install(staged)
         });
         if let Err(failure) = &outcome {

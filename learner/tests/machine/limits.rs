@@ -4,17 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::{ArrayRef, Int64Array, StringViewArray};
+use tideline_cluster::IssuedTs;
 use tideline_codec::key;
 use tideline_codec::mvcc::{Lock, LockKind, Write, WriteKind};
 use tideline_codec::row::{RowEncoder, RowFormat};
 use tideline_codec::schema::{ColumnInfo, FieldType, TableInfo, TypeCode};
+use tideline_columnar::{HandleRange, TableId};
 use tideline_learner::CopyLimit;
 use tideline_learner::machine::{Effect, Read};
-use tideline_cluster::IssuedTs;
-use tideline_columnar::{HandleRange, TableId};
-use tideline_safets::Timestamp;
 use tideline_proto::eraftpb::{Message, MessageType};
 use tideline_proto::raft_cmdpb::{CmdType, DeleteRequest, Request};
+use tideline_safets::Timestamp;
 
 use crate::harness::Learner;
 use crate::leader::{Leader, STORE, put, row_key};
@@ -28,7 +28,12 @@ const START_TS: u64 = 15;
 
 fn wide_table() -> TableInfo {
     let columns = [(1, "id", TypeCode::BIGINT), (2, "v", TypeCode::BIGINT), (3, "note", TypeCode::TEXT)];
-    TableInfo::new(1, "t", columns.map(|(id, name, code)| ColumnInfo::new(id, name, FieldType::new(code))).into(), &[0])
+    TableInfo::new(
+        1,
+        "t",
+        columns.map(|(id, name, code)| ColumnInfo::new(id, name, FieldType::new(code))).into(),
+        &[0],
+    )
 }
 
 fn versioned(handle: i64, ts: u64) -> Vec<u8> {
@@ -155,7 +160,8 @@ fn a_paused_copy_answers_only_the_leaders_of_regions_that_it_has() {
         learner.sent.clear();
         for leader in [&served, &Leader::new(2)] {
             let mut heartbeat = leader.envelope(MessageType::MsgHeartbeat, Message::default());
-            (heartbeat.start_key, heartbeat.end_key) = (leader.region.start_key.clone(), leader.region.end_key.clone());
+            (heartbeat.start_key, heartbeat.end_key) =
+                (leader.region.start_key.clone(), leader.region.end_key.clone());
             learner.receive(heartbeat).unwrap();
         }
         Vec::from_iter(learner.sent.iter().map(|sent| sent.region_id))

@@ -84,7 +84,12 @@ impl Process {
             store_id: STORE,
             nonce: env.within(0..u64::MAX),
             delta_bytes: env.pick([1 << 10, 4 << 10, 32 << 10, 1 << 20]).unwrap(),
-            columnar: Config { pack_rows, segment_rows: 2 * pack_rows, cache_bytes: 1 << 20 },
+            columnar: Config {
+                pack_rows,
+                segment_rows: 2 * pack_rows,
+                cache_bytes: 1 << 20,
+                ..Config::default()
+            },
         };
         Self {
             machine: Machine::open(settings, hardware.mount(&fuse), layouts.clone()).expect("it restarts"),

@@ -66,7 +66,8 @@ fn fill_or_free_disk(World { env, process, .. }: &mut World) {
 }
 
 fn limit_copy(World { env, process, .. }: &mut World) {
-    let limit = CopyLimit { is_paused: env.chance(0.15), bytes_per_second: NonZero::new(env.within(0..2) * 5000) };
+    let limit =
+        CopyLimit { is_paused: env.chance(0.15), bytes_per_second: NonZero::new(env.within(0..2) * 5000) };
     env.saw_if(limit != CopyLimit::default(), Seen::CopyHeldBack);
     process.call(env).limit_copy(limit);
 }
