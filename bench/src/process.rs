@@ -39,6 +39,11 @@ impl Process {
         Ok(Self { name: name.to_owned(), child, _scratch: scratch })
     }
 
+    /// Its process id.
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     /// Fails if the process has ended.
     pub fn check_running(&mut self) -> Result<()> {
         match self.child.try_wait()? {

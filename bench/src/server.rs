@@ -89,6 +89,11 @@ impl Server {
         self.process.check_running()
     }
 
+    /// The process, to look at.
+    pub fn process(&mut self) -> &mut Process {
+        &mut self.process
+    }
+
     /// Sends SIGTERM, and fails unless the server ran until then and ends cleanly.
     pub async fn stop(self) -> Result<()> {
         let status = self.process.terminate().await?;

@@ -133,8 +133,8 @@ fn a_damaged_spill_stops_its_region_until_a_snapshot() {
     let spill = files.list().unwrap().into_iter().find(|name| name.ends_with(".spill")).unwrap();
     files.remove(&spill).unwrap();
     learner.receive(leader.write(commit(0..ROWS))).unwrap();
-    assert_fails(read(&mut learner, &[&leader], &wide_table(), 30), &["region 1", &spill, "damaged"]);
     assert!(asks_for_a_snapshot(&learner));
+    assert_fails(read(&mut learner, &[&leader], &wide_table(), 30), &["region 1", &spill, "damaged"]);
 }
 
 #[test]

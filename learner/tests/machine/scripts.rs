@@ -244,7 +244,7 @@ fn a_lost_file_of_locks_stops_only_the_regions_that_had_some_until_a_snapshot() 
     learner.receive(leader.write(vec![prewrite(1, 1, 15)])).unwrap();
     learner.save();
     let files = learner.disks.transactions.clone();
-    files.create(&files.list().unwrap()[0]).unwrap().append(b"something else").unwrap();
+    files.create(&files.list().unwrap()[0]).unwrap().append(&[1; 1000]).unwrap();
     let mut learner = learner.restart();
     learner.save();
     let mut learner = learner.restart();
