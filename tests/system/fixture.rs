@@ -22,10 +22,15 @@ pub async fn playground(args: &[&str]) -> Result<Server> {
 
 /// A separate `tideline serve` of the playground's tables, once it is ready.
 pub async fn replica(playground: &Server, dir: &Path) -> Result<Server> {
+    replica_with(playground, dir, &[]).await
+}
+
+/// The same, with more arguments.
+pub async fn replica_with(playground: &Server, dir: &Path, more: &[&str]) -> Result<Server> {
     let pd = playground.pd_addr().await?;
     let dir = dir.to_str().context("the directory's name is not UTF-8")?;
     let args = ["--pd", &pd, "--dir", dir, "--tables", "test.*", "--addr", ANY_PORT];
-    let mut server = Server::serve(Path::new(TIDELINE), &args)?;
+    let mut server = Server::serve(Path::new(TIDELINE), &[&args, more].concat())?;
     server.ready(PATIENCE).await?;
     Ok(server)
 }

@@ -11,6 +11,7 @@ mod live;
 mod locks;
 mod outside;
 mod restart;
+mod room;
 mod rows;
 mod tpch;
 mod wire;

@@ -19,7 +19,9 @@ async fn a_full_disk_pauses_replication_then_withdraws_the_rules_and_both_end_wi
     let dir = tempfile::tempdir()?;
     let junk = dir.path().join("junk");
     for (patience, complaint) in [("1h", "disk is full"), ("0s", "has withdrawn")] {
-        let server = replica_with(&cluster, dir.path(), &["--disk-limit", "1GiB", "--withdraw-after", patience]).await?;
+        let server =
+            replica_with(&cluster, dir.path(), &["--disk-limit", "1GiB", "--withdraw-after", patience])
+                .await?;
         let mut reader = server.session().await?;
         reader.execute("SET max_execution_time = 500").await?;
         std::fs::File::create(&junk)?.set_len(1 << 30)?;
@@ -28,7 +30,8 @@ async fn a_full_disk_pauses_replication_then_withdraws_the_rules_and_both_end_wi
             Ok(reader.integer(SUM).await.err().filter(|error| format!("{error:#}").contains(complaint)))
         };
         eventually(complaint, is_paused).await?;
-        eventually("the rules", async || Ok((has_rules().await? == (patience == "1h")).then_some(()))).await?;
+        eventually("the rules", async || Ok((has_rules().await? == (patience == "1h")).then_some(())))
+            .await?;
 
         std::fs::remove_file(&junk)?;
         let sum = eventually("replication to go on", async || Ok(reader.integer(SUM).await.ok())).await?;

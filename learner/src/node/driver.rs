@@ -12,11 +12,11 @@ use crossbeam_channel::{Receiver, Sender};
 use tideline_cluster::Kv;
 use tideline_columnar::View;
 use tideline_proto::raft_serverpb::RaftMessage;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
 use super::tasks::Tasks;
 use super::transport::Transport;
-use crate::disk::{DiskCondition, Space};
+use crate::disk::{DiskCondition, DiskUsage, Space};
 use crate::machine::{Checkpoint, Effect, Machine, Read, ReadId};
 use crate::schema::Schemas;
 use crate::{Error, ReadError, Result};
@@ -37,6 +37,7 @@ type Job = Box<dyn FnOnce(&mut Driver) -> Result<()> + Send>;
 pub(super) struct Mailbox {
     jobs: Sender<Job>,
     space: Arc<Space>,
+    disk: watch::Receiver<DiskUsage>,
 }
 
 pub(super) struct Driver {
@@ -113,7 +114,13 @@ impl Mailbox {
 
     /// Takes `read` to the gate, with `deadline` in place of its own.
     pub(super) async fn read(&self, read: Read, deadline: Instant) -> Result<View, ReadError> {
-        self.unless_stalled(deadline, self.take_to_gate(read, deadline)).await
+        let mut answer = self.unless_stalled(deadline, self.take_to_gate(read, deadline)).await;
+        if let Err(ReadError::Timeout { reason, .. }) = &mut answer
+            && let Some(complaint) = self.disk.borrow().condition.complaint()
+        {
+            *reason = format!("{complaint}; {reason}");
+        }
+        answer
     }
 
     async fn take_to_gate(&self, read: Read, deadline: Instant) -> Result<View, ReadError> {
@@ -134,10 +141,11 @@ impl Driver {
         kv: Kv,
         schemas: Arc<Schemas>,
         space: Arc<Space>,
+        disk: watch::Receiver<DiskUsage>,
         tasks: &Tasks,
     ) -> Mailbox {
         let (sender, jobs) = crossbeam_channel::unbounded();
-        let mailbox = Mailbox { jobs: sender, space };
+        let mailbox = Mailbox { jobs: sender, space, disk };
         let driver = Self {
             machine,
             started: Instant::now(),

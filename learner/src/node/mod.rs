@@ -130,8 +130,15 @@ impl Replica {
         tracing::info!("joined cluster {} as store {}", kv.pd().cluster_id(), member.store_id());
 
         let (columns, stores) = (machine.columns().clone(), machine.stores());
-        let mailbox =
-            Driver::spawn(machine, member.store_id(), kv.clone(), schemas.clone(), dir.space.clone(), &tasks);
+        let mailbox = Driver::spawn(
+            machine,
+            member.store_id(),
+            kv.clone(),
+            schemas.clone(),
+            dir.space.clone(),
+            disk.clone(),
+            &tasks,
+        );
         let (snapshots, gc) = (service::Snapshots::new(stagings), Gc::new(config.retention));
         let shared = Arc::new(Shared {
             dir,
