@@ -28,15 +28,13 @@ const PATIENCE: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
-#[group(id = "soak")]
-#[command(next_help_heading = "Soak")]
 pub struct Args {
     /// A tikv-server executable
-    #[arg(long, value_name = "PATH", required_if_eq("suite", "soak"))]
-    tikv_server: Option<PathBuf>,
+    #[arg(long, value_name = "PATH")]
+    tikv_server: PathBuf,
     /// A pd-server executable
-    #[arg(long, value_name = "PATH", required_if_eq("suite", "soak"))]
-    pd_server: Option<PathBuf>,
+    #[arg(long, value_name = "PATH")]
+    pd_server: PathBuf,
     /// How long the faults go on
     #[arg(long, default_value_t = 10)]
     minutes: u16,
@@ -62,8 +60,6 @@ struct Soak {
 
 /// Leaves the servers' logs and data in `target/bench/soak` until the next run.
 pub async fn run(args: Args, tideline: PathBuf) -> Result<()> {
-    let (pd_server, tikv_server) =
-        args.pd_server.zip(args.tikv_server).context("the servers are not given")?;
     let dir = directory()?.join("soak");
     if dir.exists() {
         std::fs::remove_dir_all(&dir)?;
@@ -72,7 +68,7 @@ pub async fn run(args: Args, tideline: PathBuf) -> Result<()> {
     let (go_writer, sources) = (dir.join("soak-writer"), Path::new(SOURCES).join("soak-writer"));
     output(Command::new("go").args(["build", "-o"]).arg(&go_writer).current_dir(sources))?;
 
-    let (api, mut pds, mut tikvs) = cluster::start(&pd_server, &tikv_server, &dir).await?;
+    let (api, mut pds, mut tikvs) = cluster::start(&args.pd_server, &args.tikv_server, &dir).await?;
     println!("{}", api.versions().await?);
     let mut playground = Server::writer(&tideline, &api.members.join(","), &["--replicas", "0"])?;
     playground.ready(PATIENCE).await?;
