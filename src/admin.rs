@@ -1,9 +1,11 @@
-//! What the commands that send `ADMIN` statements share: the way to a running server, and its tables' names.
+//! What the commands that send `ADMIN` statements share: reading the answers, and naming tables and rates.
 
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::UInt64Type;
 use bytesize::ByteSize;
 
 use crate::sql::{Batches, Client, Outcome};
@@ -14,6 +16,12 @@ pub async fn rows(client: &mut Client, sql: &str) -> Result<Box<Batches>> {
         Outcome::Rows(batches) => Ok(batches),
         Outcome::Affected(_) => bail!("the server answered {sql} with no rows"),
     }
+}
+
+/// The last value of a column of counts, unless it is NULL.
+pub fn last_count(batch: &RecordBatch, name: &str) -> Result<Option<u64>> {
+    let counts = batch.column_by_name(name).and_then(|column| column.as_primitive_opt::<UInt64Type>());
+    counts.and_then(|counts| counts.iter().next_back()).with_context(|| format!("the server sent no {name}"))
 }
 
 /// `database.table`, or a table of the server's default database.

@@ -3,6 +3,7 @@
 mod admin;
 mod check;
 mod cluster;
+mod copy;
 mod detach;
 mod endpoints;
 mod http;
@@ -39,6 +40,10 @@ enum Command {
     Sql(sql::Args),
     /// Compare a server's tables with the row store, and print the rows that differ.
     Verify(verify::Args),
+    /// Have a server copy one table again from the row store.
+    Resync(copy::ResyncArgs),
+    /// Pause, resume or limit a server's copying of regions, until it restarts.
+    Copy(copy::Args),
 }
 
 #[tokio::main]
@@ -57,6 +62,8 @@ async fn main() {
         Command::Detach(args) => detach::run(args).await,
         Command::Sql(args) => sql::run(args).await,
         Command::Verify(args) => verify::run(args).await,
+        Command::Resync(args) => copy::resync(args).await,
+        Command::Copy(args) => copy::run(args).await,
     };
     if let Err(error) = &outcome {
         eprintln!("error: {error:#}");

@@ -5,7 +5,6 @@
 
 use anyhow::{Context, Result, ensure};
 use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::UInt64Type;
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -70,10 +69,11 @@ async fn verify(client: &mut Client, table: &TableName, rate: Option<ByteSize>) 
             bar.suspend(|| println!("{table}: row {key}: {difference}"));
             listed += 1;
         }
-        let checked = last_count(&batch, "checked_rows")?;
-        bar.set_length(last_count(&batch, "expected_rows")?.max(checked));
+        let count = |name| admin::last_count(&batch, name).map(Option::unwrap_or_default);
+        let checked = count("checked_rows")?;
+        bar.set_length(count("expected_rows")?.max(checked));
         bar.set_position(checked);
-        differing = last_count(&batch, "differing_rows")?;
+        differing = count("differing_rows")?;
     }
     let (checked, read_ts) =
         (bar.position(), batches.schema.metadata.get("read_ts").context("no timestamp")?);
@@ -92,11 +92,4 @@ fn texts(batch: &RecordBatch, names: [&str; 2]) -> Result<impl Iterator<Item = [
     let [left, right] = names.map(|name| batch.column_by_name(name)?.as_string_opt::<i32>());
     let (left, right) = left.zip(right).with_context(|| format!("the server sent no {names:?}"))?;
     Ok(left.iter().zip(right).filter_map(|(left, right)| Some([left?.into(), right?.into()])))
-}
-
-fn last_count(batch: &RecordBatch, name: &str) -> Result<u64> {
-    let counts = batch.column_by_name(name).and_then(|column| column.as_primitive_opt::<UInt64Type>());
-    counts
-        .and_then(|counts| counts.values().last().copied())
-        .with_context(|| format!("the server sent no {name}"))
 }

@@ -17,6 +17,7 @@ import (
 	"strings"
 	"time"
 
+	tikverr "github.com/tikv/client-go/v2/error"
 	"github.com/tikv/client-go/v2/kv"
 	"github.com/tikv/client-go/v2/txnkv"
 	"github.com/tikv/client-go/v2/util/codec"
@@ -74,10 +75,10 @@ func (t teller) work(client *txnkv.Client, table, accounts int64) {
 		if rand.Intn(2) == 0 {
 			high += rand.Int63n(accounts - high)
 		}
-		if err := t.transfer(client, recordKey(table, low), recordKey(table, high)); err != nil {
-			log.Printf("%s: %v", t.name, err)
-		} else {
+		if err := t.transfer(client, recordKey(table, low), recordKey(table, high)); err == nil {
 			fmt.Printf("committed: %s\n", t.name)
+		} else if !tikverr.IsErrWriteConflict(err) {
+			log.Printf("%s: %v", t.name, err)
 		}
 	}
 }

@@ -14,6 +14,7 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::json;
 use tideline_proto::metapb::Store;
+use tideline_safets::RegionId;
 use tokio::time::{Instant, sleep};
 
 use crate::rules::{self, ReplicaSet};
@@ -79,7 +80,8 @@ impl Pd {
         self.remove_rules(set).await?;
         report(format!("deleted the rule group {}", set.group()));
         for id in &ids {
-            count_down(&format!("peers left on store {id}"), || self.peer_count(*id), &report).await?;
+            let peers = || async { self.cancel_a_merge(*id).await.and(self.peer_count(*id).await) };
+            count_down(&format!("peers left on store {id}"), peers, &report).await?;
             // Without `force`, PD up to 8.5 keeps even an empty store while it has few TiKVs.
             let removal = self.http(Method::DELETE, &format!("store/{id}?force=true"), None).await;
             if removal.is_err() && self.stores_left(&[*id]).await? > 0 {
@@ -111,6 +113,19 @@ impl Pd {
         Ok(true)
     }
 
+    /// A merge waits for a dead learner, for ten minutes, and PD gives a region one order at a time. So a merge
+    /// that includes one of the store's peers has to give way. PD orders it again once the peer is gone.
+    async fn cancel_a_merge(&self, store_id: u64) -> Result<()> {
+        let orders: Option<Vec<String>> = self.get("operators").await?;
+        for id in orders.iter().flatten().filter_map(|order| merging_region(order)) {
+            let peers = self.region(id).await?.unwrap_or_default().peers;
+            if peers.iter().any(|peer| peer.store_id == store_id) {
+                return self.http(Method::DELETE, &format!("operators/{id}"), None).await.map(drop);
+            }
+        }
+        Ok(())
+    }
+
     async fn peer_count(&self, store_id: u64) -> Result<u64> {
         #[derive(Deserialize)]
         struct Reply {
@@ -127,6 +142,12 @@ impl Pd {
     async fn stores_left(&self, ids: &[u64]) -> Result<u64> {
         Ok(self.stores().await?.iter().filter(|store| ids.contains(&store.id)).count() as u64)
     }
+}
+
+/// The region of an operator as PD prints it, if that is one of the two of a merge.
+fn merging_region(operator: &str) -> Option<RegionId> {
+    let (name, rest) = operator.split_once(", region:")?;
+    rest.split_once('(').filter(|_| name.contains("merge-region"))?.0.parse().ok().map(RegionId)
 }
 
 /// Waits until `count` gives zero, through outages of PD, for as long as it keeps falling.
@@ -154,5 +175,18 @@ where
             Err(error) => return Err(error),
         }
         sleep(POLL).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_a_real_pds_operators_only_merges_are_picked() {
+        let merge = "merge-region {merge: region 3001 to 3006} (kind:merge, region:3006(67, 6), createAt:";
+        let split =
+            "admin-split-region {split: region 2091 use policy USEKEY} (kind:admin, region:2091(62, 6)";
+        assert_eq!([merge, split].map(merging_region), [Some(RegionId(3006)), None]);
     }
 }

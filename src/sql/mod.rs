@@ -34,6 +34,7 @@ pub struct Args {
 #[derive(Debug, clap::Args)]
 pub struct Server {
     /// The server's Flight SQL address
+    #[arg(global = true)]
     #[arg(long, value_name = "HOST:PORT", env = "TIDELINE_FLIGHT_ADDR", default_value = "127.0.0.1:50051")]
     flight_addr: String,
 }

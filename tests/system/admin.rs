@@ -1,5 +1,7 @@
 //! The operator's commands for a running replica: `verify`, `resync` and `copy`.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use tideline_bench::server::Server;
 use tideline_cluster::Kv;
@@ -7,8 +9,8 @@ use tideline_codec::key;
 use tideline_proto::kvrpcpb::UnsafeDestroyRangeRequest;
 use tideline_proto::tikvpb::tikv_client::TikvClient;
 
-use crate::fixture::{execute_all, refusal};
-use crate::outside::{Cluster, ends, spawn};
+use crate::fixture::{eventually, execute_all, refusal};
+use crate::outside::{Cluster, ends, spawn, total};
 
 async fn command(server: &Server, args: &[&str], code: i32, phrases: &[&str]) -> Result<()> {
     ends(spawn(&[args, &["--flight-addr", &server.flight_addr().await?]].concat())?, code, phrases).await
@@ -56,7 +58,10 @@ async fn verify_finds_missing_extra_and_changed_rows() -> Result<()> {
     command(&replica, &["verify"], 1, &found).await?;
 
     destroy(&cluster, key(100), key(8000)).await?;
-    command(&replica, &["verify", "t"], 1, &["differences: 2504, of which 1000 are listed"]).await
+    command(&replica, &["verify", "t"], 1, &["differences: 2504, of which 1000 are listed"]).await?;
+
+    command(&replica, &["resync", "test.t"], 0, &["test.t is being copied again (regions: 4)"]).await?;
+    command(&replica, &["verify"], 0, &["test.t: equal (rows: 100,"]).await
 }
 
 #[tokio::test]
@@ -90,4 +95,28 @@ async fn verify_names_any_key_and_goes_on_past_a_table_that_differs() -> Result<
         assert!(refusal(session.query(wrong).await)?.message().contains("ADMIN CHECK TABLE t ["), "{wrong}");
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn a_paused_copy_holds_back_a_resync_and_no_other_table() -> Result<()> {
+    let cluster = Cluster::start().await?;
+    let mut writer = cluster.server.session().await?;
+    execute_all(&mut writer, &["CREATE TABLE u (id BIGINT PRIMARY KEY)", "SPLIT TABLE t BY (2)"]).await?;
+    let (replica, _dir) = cluster.attach(&[]).await?;
+    let mut session = replica.session().await?;
+    command(&replica, &["copy", "limit", "1MiB"], 0, &["is on, and limited to 1.0 MiB/s"]).await?;
+    command(&replica, &["copy", "pause"], 0, &["is paused, and limited"]).await?;
+    command(&replica, &["resync", "t"], 0, &["(regions: 2)"]).await?;
+
+    execute_all(&mut writer, &["INSERT INTO t VALUES (3, 30)", "INSERT INTO u VALUES (7)"]).await?;
+    assert_eq!(session.integer("SELECT id FROM u").await?, 7);
+    // Unless it is paused, the copy takes about a second.
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    session.execute("SET max_execution_time = 1000").await?;
+    assert!(refusal(session.query("SELECT sum(v) FROM t").await)?.message().contains("resync"));
+
+    command(&replica, &["copy", "resume"], 0, &["is on, and limited"]).await?;
+    assert_eq!(eventually("the copy", async || Ok(total(&replica).await.ok())).await?, 60);
+    command(&replica, &["copy", "unlimit"], 0, &["is on, and has no limit"]).await?;
+    command(&replica, &["resync", "nothing"], 1, &["does not exist"]).await
 }

@@ -5,6 +5,7 @@ mod admin;
 mod bank;
 mod citizen;
 mod cli;
+mod failover;
 mod faults;
 mod fixture;
 mod live;

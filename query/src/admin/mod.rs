@@ -4,6 +4,7 @@
 
 mod check;
 mod compare;
+mod copy;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -21,11 +22,14 @@ use crate::{Engine, Error, ErrorKind};
 
 /// What a check reads from the row store in a second, unless it is told otherwise.
 const DEFAULT_CHECK_RATE: NonZeroU64 = NonZeroU64::new(8 << 20).unwrap();
-const FORMS: &str = "ADMIN CHECK TABLE t [RATE bytes_per_second]";
+const FORMS: &str = "ADMIN CHECK TABLE t [RATE bytes_per_second], ADMIN RESYNC TABLE t, ADMIN PAUSE COPY, \
+                     ADMIN RESUME COPY, ADMIN LIMIT COPY {RATE bytes_per_second | NONE}";
 
 /// One `ADMIN` statement.
 pub(crate) enum Admin {
     Check { table: TableName, bytes_per_second: NonZeroU64 },
+    Resync(TableName),
+    Copy(copy::Change),
 }
 
 pub(crate) struct TableName {
@@ -47,6 +51,16 @@ impl Admin {
             let bytes_per_second =
                 if take_words(parser, "RATE") { rate(parser)? } else { DEFAULT_CHECK_RATE };
             Self::Check { table, bytes_per_second }
+        } else if take_words(parser, "RESYNC TABLE") {
+            Self::Resync(TableName::parse(parser)?)
+        } else if take_words(parser, "PAUSE COPY") {
+            Self::Copy(copy::Change::Pause)
+        } else if take_words(parser, "RESUME COPY") {
+            Self::Copy(copy::Change::Resume)
+        } else if take_words(parser, "LIMIT COPY RATE") {
+            Self::Copy(copy::Change::Limit(Some(rate(parser)?)))
+        } else if take_words(parser, "LIMIT COPY NONE") {
+            Self::Copy(copy::Change::Limit(None))
         } else {
             return parser.expected("a statement", parser.peek_token());
         };
@@ -58,6 +72,8 @@ impl Admin {
     pub(crate) fn schema(&self) -> SchemaRef {
         match self {
             Self::Check { .. } => check::schema(),
+            Self::Resync(_) => copy::resynced(0).schema(),
+            Self::Copy(_) => copy::limited(Default::default()).schema(),
         }
     }
 
@@ -67,6 +83,11 @@ impl Admin {
             Self::Check { table, bytes_per_second } => {
                 check::start(replica, table, database, *bytes_per_second).await
             }
+            Self::Resync(table) => {
+                let table = table.find(&*engine.fresh_catalog().await?, database)?;
+                Ok(copy::resynced(replica.resync(&table).await?).into())
+            }
+            Self::Copy(change) => Ok(copy::limited(replica.limit_copy(|limit| change.apply(limit))).into()),
         }
     }
 }

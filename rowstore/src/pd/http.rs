@@ -41,6 +41,8 @@ struct Bundle {
 /// The routes under `/pd`.
 pub fn router(pd: Arc<Pd>) -> Router {
     Router::new()
+        // An order is worked out afresh each time, so none is ever under way.
+        .route("/api/v1/operators", get(Json([(); 0])))
         .route("/api/v1/config/rule_group", post(set_group))
         .route("/api/v1/config/rule_group/{group}", get(group).delete(delete_group))
         .route("/api/v1/config/rule", post(set_rule))

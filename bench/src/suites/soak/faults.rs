@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rand::seq::IndexedRandom;
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -122,6 +122,7 @@ impl Soak {
         let keys = (1..ACCOUNTS).map(|account| self.hex_key(account));
         let inside = Vec::from_iter(keys.filter(|key| region.start_key < *key && *key < region.end_key));
         let mut keys = Vec::from_iter(inside.choose_multiple(&mut rand::rng(), 2));
+        ensure!(!keys.is_empty(), "region {} has one account", region.id);
         keys.sort();
         let order = json!({"name": "split-region", "region_id": region.id, "policy": "usekey", "keys": keys});
         self.api.call(Method::POST, "operators", &order).await
@@ -149,6 +150,7 @@ impl Soak {
         tokio::time::sleep(2 * WATCH).await;
         let after = self.regions().await?.len();
         self.log(format_args!("beside a dead replica, {before} regions became {after} in {:?}", 2 * WATCH));
+        ensure!(after > 1, "the dead replica held up no merge, so none can be seen to resume");
         let began = self.started.elapsed();
         self.command(&["detach", "--yes", "--pd", &self.pd]).await?;
         until("the regions to merge", async || Ok(self.regions().await?.len() == 1)).await?;
