@@ -12,9 +12,12 @@ pub enum Error {
     /// PD or TiKV could not be reached, or said no.
     #[error(transparent)]
     Cluster(#[from] tideline_cluster::Error),
-    /// The local disk failed, or holds something that is damaged.
+    /// The local disk failed.
     #[error("local storage failed: {0}")]
     Storage(Arc<dyn std::error::Error + Send + Sync>),
+    /// A store's own files fail their checks. What it held can be copied again.
+    #[error("local storage is damaged: {0}")]
+    Damaged(String),
     /// A write found no room. It can be made again.
     #[error("the disk is full")]
     DiskFull,

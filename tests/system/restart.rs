@@ -9,6 +9,11 @@ use tonic::Code;
 use crate::bank::Bank;
 use crate::fixture::{eventually, execute_all, playground, refusal, replica};
 
+const HARMS: [fn(&Path) -> io::Result<()>; 2] = [
+    |path| fs::write(path, Vec::from_iter(fs::read(path)?.iter().map(|byte| byte ^ 1))),
+    |path| fs::remove_file(path),
+];
+
 #[tokio::test]
 async fn a_replica_killed_under_load_comes_back_with_every_transfer() -> Result<()> {
     let cluster = playground(&["--empty", "--replicas", "0"]).await?;
@@ -72,15 +77,40 @@ async fn a_replica_stopped_cleanly_catches_up_on_rows_and_tables() -> Result<()>
 }
 
 #[tokio::test]
+async fn a_damaged_or_missing_log_or_checkpoint_is_copied_again() -> Result<()> {
+    let cluster = playground(&["--empty", "--replicas", "0"]).await?;
+    let mut writer = cluster.session().await?;
+    let setup = ["CREATE TABLE t (id BIGINT PRIMARY KEY, v BIGINT)", "INSERT INTO t VALUES (1, 0), (9, 0)"];
+    execute_all(&mut writer, &setup).await?;
+    let dir = tempfile::tempdir()?;
+    let mut server = replica(&cluster, dir.path()).await?;
+    for (round, (store, harm)) in
+        (1..).zip(["raft", "meta"].into_iter().flat_map(|store| HARMS.map(|harm| (store, harm))))
+    {
+        writer.execute(&format!("SPLIT TABLE t BY ({round})")).await?;
+        writer.execute("UPDATE t SET v = v + 1").await?;
+        assert_eq!(server.session().await?.integer("SELECT sum(v) FROM t").await?, 2 * round);
+        server.kill()?;
+        for file in fs::read_dir(dir.path().join(store))? {
+            Some(file?.path()).filter(|path| path.is_file()).map_or(Ok(()), |path| harm(&path))?;
+        }
+        server = replica(&cluster, dir.path()).await?;
+        let mut reader = server.session().await?;
+        let sum = eventually("a new copy", async || Ok(reader.integer("SELECT sum(v) FROM t").await.ok()));
+        assert_eq!(sum.await?, 2 * round, "after harm to {store}/");
+    }
+    server.stop().await?;
+    cluster.stop().await
+}
+
+#[tokio::test]
 async fn damaged_and_missing_files_are_never_served_and_are_copied_again() -> Result<()> {
     let cluster = playground(&["--empty", "--replicas", "0"]).await?;
     let setup = ["CREATE TABLE t (id BIGINT PRIMARY KEY, v BIGINT)", "INSERT INTO t VALUES (1, 10), (2, 20)"];
     execute_all(&mut cluster.session().await?, &setup).await?;
     let dir = tempfile::tempdir()?;
-    let scramble = |path: &Path| fs::write(path, Vec::from_iter(fs::read(path)?.iter().map(|byte| byte ^ 1)));
-    let harms: [fn(&Path) -> io::Result<()>; 2] = [scramble, |path| fs::remove_file(path)];
     replica(&cluster, dir.path()).await?.stop().await?;
-    for harm in harms {
+    for harm in HARMS {
         let files: Vec<_> = fs::read_dir(dir.path().join("columns"))?.collect::<io::Result<_>>()?;
         assert!(!files.is_empty());
         files.iter().try_for_each(|file| harm(&file.path()))?;

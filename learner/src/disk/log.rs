@@ -24,9 +24,11 @@ pub(super) struct RaftLogs {
 }
 
 fn failure(error: raft_engine::Error) -> Error {
+    use raft_engine::Error::{Codec, Corruption, Io, Protobuf, TryAgain};
     match error {
-        raft_engine::Error::TryAgain(_) => Error::DiskFull,
-        raft_engine::Error::Io(cause) => Error::storage(cause),
+        TryAgain(_) => Error::DiskFull,
+        Io(cause) => Error::storage(cause),
+        damage @ (Corruption(_) | Codec(_) | Protobuf(_)) => Error::Damaged(damage.to_string()),
         other => Error::storage(other),
     }
 }

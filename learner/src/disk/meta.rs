@@ -1,5 +1,9 @@
 //! Checkpoint records in `sled`.
+//!
+//! `sled` passes over damaged parts of its log, so a start could find a region's record and not its rows'.
+//! One more record, written with every commit, holds a checksum of all the others.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,6 +15,7 @@ use crate::{Error, Result};
 
 /// It is read once, at start. `sled`'s default is 1 GiB.
 const CACHE_BYTES: u64 = 1 << 20;
+const CHECKSUM: &[u8] = b"\0checksum";
 
 pub(super) struct Meta {
     config: Box<dyn Fn() -> sled::Config + Send + Sync>,
@@ -22,15 +27,40 @@ pub(super) struct Meta {
 fn failure(error: sled::Error) -> Error {
     match error {
         sled::Error::Io(cause) => Error::storage(cause),
-        other => Error::storage(other),
+        other => Error::Damaged(other.to_string()),
     }
+}
+
+/// The checksum of all records is the sum of these, so a commit reads only those that it changes.
+fn checksum_of(key: &[u8], value: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(key);
+    hasher.update(value);
+    hasher.finalize()
+}
+
+fn stored_checksum(db: &sled::Db) -> sled::Result<u32> {
+    Ok(db.get(CHECKSUM)?.and_then(|bytes| bytes[..].try_into().ok()).map_or(0, u32::from_le_bytes))
+}
+
+fn is_whole(db: &sled::Db) -> sled::Result<bool> {
+    let add = |sum: u32, record: sled::Result<(sled::IVec, sled::IVec)>| {
+        record.map(
+            |(key, value)| if key == CHECKSUM { sum } else { sum.wrapping_add(checksum_of(&key, &value)) },
+        )
+    };
+    Ok(db.iter().try_fold(0, add)? == stored_checksum(db)?)
 }
 
 impl Meta {
     pub(super) fn open(dir: &Path, space: Arc<Space>) -> Result<Self> {
         let dir = dir.to_owned();
         let config = move || sled::Config::new().path(&dir).cache_capacity(CACHE_BYTES).flush_every_ms(None);
-        Ok(Self { db: Mutex::new(Some(config().open().map_err(failure)?)), config: Box::new(config), space })
+        let db = config().open().map_err(failure)?;
+        if !is_whole(&db).map_err(failure)? {
+            return Err(Error::Damaged("some records are missing or changed".into()));
+        }
+        Ok(Self { db: Mutex::new(Some(db)), config: Box::new(config), space })
     }
 
     fn with_db<T>(&self, work: impl Fn(&sled::Db) -> sled::Result<T>) -> Result<T> {
@@ -50,13 +80,37 @@ impl MetaStore for Meta {
     }
 
     fn commit(&self, edits: Vec<Edit>) -> Result<()> {
-        let mut batch = sled::Batch::default();
-        for (key, value) in edits {
-            match value {
-                Some(value) => batch.insert(key, value),
-                None => batch.remove(key),
+        // The last edit of a key is the one that counts.
+        let edits = BTreeMap::from_iter(edits);
+        self.with_db(|db| {
+            let (mut batch, mut sum) = (sled::Batch::default(), stored_checksum(db)?);
+            for (key, value) in &edits {
+                sum = sum.wrapping_sub(db.get(key)?.map_or(0, |old| checksum_of(key, &old)));
+                sum = sum.wrapping_add(value.as_ref().map_or(0, |new| checksum_of(key, new)));
+                match value {
+                    Some(value) => batch.insert(&key[..], &value[..]),
+                    None => batch.remove(&key[..]),
+                }
             }
-        }
-        self.with_db(|db| db.apply_batch(batch.clone()).and_then(|()| db.flush()).map(drop))
+            batch.insert(CHECKSUM, &sum.to_le_bytes());
+            db.apply_batch(batch).and_then(|()| db.flush()).map(drop)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_that_goes_missing_is_noticed() {
+        let dir = tempfile::tempdir().unwrap();
+        let meta = Meta::open(dir.path(), Arc::new(Space::new(dir.path()))).unwrap();
+        let edit = |key: &str, value: Option<&str>| (key.into(), value.map(Into::into));
+        meta.commit(vec![edit("a", Some("1")), edit("b", Some("2")), edit("c", Some("3"))]).unwrap();
+        meta.commit(vec![edit("a", Some("4")), edit("a", Some("5")), edit("b", None)]).unwrap();
+        assert!(meta.with_db(is_whole).unwrap());
+        meta.with_db(|db| db.remove("c")).unwrap();
+        assert!(!meta.with_db(is_whole).unwrap());
     }
 }

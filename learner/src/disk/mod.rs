@@ -14,6 +14,7 @@ mod space;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -28,6 +29,8 @@ use crate::{Error, Result};
 const FORMAT: u32 = 1;
 const IDENTITY_FILE: &str = "tideline.json";
 const IDENTITY_DRAFT: &str = "tideline.json.new";
+/// Holds a damaged store while it is deleted.
+const DAMAGED: &str = "damaged";
 
 /// Who the data belongs to. It is written once, before PD hears of the store.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,13 +106,32 @@ impl DataDir {
     pub fn open(&self) -> Result<Disks> {
         let files = |name: &str| DiskFiles::open(self.path.join(name)).map(Arc::new).map_err(Error::storage);
         let disks = Disks {
-            log: Arc::new(log::RaftLogs::open(&self.path.join("raft"), self.space.clone())?),
-            meta: Arc::new(meta::Meta::open(&self.path.join("meta"), self.space.clone())?),
+            log: Arc::new(self.open_or_renew("raft", log::RaftLogs::open)?),
+            meta: Arc::new(self.open_or_renew("meta", meta::Meta::open)?),
             columns: files("columns")?,
             transactions: files("transactions")?,
         };
         self.handle.sync_all().map_err(Error::storage)?;
         Ok(disks)
+    }
+
+    /// Starts a damaged store afresh. Leaders send a snapshot for whatever a peer turns out to have lost.
+    fn open_or_renew<T>(&self, name: &str, open: fn(&Path, Arc<Space>) -> Result<T>) -> Result<T> {
+        let (path, damaged) = (self.path.join(name), self.path.join(DAMAGED));
+        // Both libraries also panic on some damage.
+        let opened = std::panic::catch_unwind(AssertUnwindSafe(|| open(&path, self.space.clone())));
+        let cause = match opened.unwrap_or_else(|_| Err(Error::Damaged("it cannot be read".into()))) {
+            Err(Error::Damaged(cause)) => cause,
+            sound => return sound,
+        };
+        tracing::error!("{name}/ is damaged, so what it held is copied again: {cause}");
+        // In one step, since half of a store could pass for a whole one.
+        fs::create_dir_all(&damaged)
+            .and_then(|()| fs::rename(&path, damaged.join(rand::random::<u64>().to_string())))
+            .and_then(|()| self.handle.sync_all())
+            .and_then(|()| fs::remove_dir_all(&damaged))
+            .map_err(Error::storage)?;
+        open(&path, self.space.clone())
     }
 }
 
@@ -127,7 +149,11 @@ fn parse_identity(json: &[u8]) -> Result<Identity, String> {
 
 #[cfg(test)]
 mod tests {
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
     use super::*;
+    use crate::machine::{LogChange, Outline, PeerId};
 
     fn refusal(path: &Path) -> String {
         DataDir::lock(path).err().expect("the directory is refused").to_string()
@@ -142,6 +168,41 @@ mod tests {
         assert!(refusal(dir.path()).contains("another process"));
         drop(first);
         assert_eq!(DataDir::lock(dir.path()).unwrap().identity, Some(identity));
+    }
+
+    #[test]
+    fn a_store_with_a_flipped_bit_opens_as_of_some_commit_or_empty() {
+        let records = |count: u8| Vec::from_iter((0..count).map(|key| (vec![key], vec![count; 300])));
+        for seed in 0..30 {
+            let (mut rng, dir) = (StdRng::seed_from_u64(seed), tempfile::tempdir().unwrap());
+            let data = DataDir::lock(dir.path()).unwrap();
+            let disks = data.open().unwrap();
+            for count in 1..=5 {
+                let edits =
+                    records(count).into_iter().map(|(key, value)| ([b"r", &key[..]].concat(), Some(value)));
+                disks.meta.commit(edits.collect()).unwrap();
+                disks
+                    .log
+                    .write(vec![(PeerId(count.into()), LogChange::Outline(Outline::default()))], true)
+                    .unwrap();
+            }
+            drop(disks);
+            // A copy, as `sled`'s threads let go of its lock in their own time.
+            let copy = tempfile::tempdir().unwrap();
+            let data = DataDir::lock(copy.path()).unwrap();
+            for store in ["raft", "meta"] {
+                fs::create_dir(copy.path().join(store)).unwrap();
+                for file in fs::read_dir(dir.path().join(store)).unwrap().flatten() {
+                    let Ok(mut bytes) = fs::read(file.path()) else { continue };
+                    let written = bytes.iter().rposition(|byte| *byte != 0).filter(|_| rng.random());
+                    written.into_iter().for_each(|last| bytes[rng.random_range(0..=last)] ^= 1);
+                    fs::write(copy.path().join(store).join(file.file_name()), bytes).unwrap();
+                }
+            }
+            let found =
+                data.open().unwrap_or_else(|error| panic!("seed {seed}: {error}")).meta.scan(b"r").unwrap();
+            assert_eq!(found, records(found.len() as u8), "seed {seed}");
+        }
     }
 
     #[test]

@@ -221,7 +221,10 @@ impl Machine {
         let mut regions = Vec::new();
         for info in &request.regions {
             let id = RegionId(info.region_id);
-            let Some(peer) = self.peers.get_mut(&id) else { continue };
+            let Some(peer) = self.peers.get_mut(&id) else {
+                self.effects.extend((!self.is_replaying).then_some(Effect::AskPd(id)));
+                continue;
+            };
             let (epoch, read_state) =
                 (info.region_epoch.unwrap_or_default(), info.read_state.unwrap_or_default());
             // A merging leader shows its new epoch an instant before it lowers its safe-ts, hence two rounds.

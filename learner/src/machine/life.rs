@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use tideline_codec::region::is_stale;
 use tideline_columnar::{HandleRange, Staged, TableId};
-use tideline_proto::metapb::{Region, RegionEpoch};
-use tideline_safets::{ReadProgress, RegionId};
+use tideline_proto::metapb::{self, Region, RegionEpoch};
+use tideline_safets::{LogIndex, ReadProgress, RegionId};
 
 use super::peer::{Extra, Peer};
-use super::{Effect, Machine, RegionState, Scope, Source};
+use super::{Effect, Machine, Outline, RegionState, Scope, Source};
 use crate::Rejected;
 use crate::rows::KeyRange;
 use crate::snapshot::{Offer, StagedSnapshot};
@@ -128,13 +128,27 @@ impl Machine {
         }
     }
 
-    /// Takes PD's record of a region that has been silent.
+    /// Takes PD's record of a region that has been silent, or whose leader names it though we lack it.
     pub fn reported(&mut self, region: &Region) {
         let id = RegionId(region.id);
-        let Some(state) = self.peers.get(&id).map(|peer| &peer.state) else { return };
+        let Some(state) = self.peers.get(&id).map(|peer| &peer.state) else {
+            return self.wake_for_lost(region);
+        };
         let is_current = !is_stale(&region.region_epoch.unwrap_or_default(), &state.epoch());
         if is_current && region.peers.iter().all(|peer| peer.id != state.peer) {
             self.destroy(id, "PD no longer lists it");
+        }
+    }
+
+    /// A leader that sleeps sends no heartbeat, which is what would bring a lost peer back.
+    fn wake_for_lost(&mut self, region: &Region) {
+        let (store_id, last) = (self.settings.store_id, self.tombstones.get(&RegionId(region.id)));
+        let is_ours =
+            |peer: &&metapb::Peer| peer.store_id == store_id && peer.id > last.map_or(0, |last| last.0);
+        let Some(ours) = region.peers.iter().find(is_ours) else { return };
+        let state = RegionState { region: region.clone(), peer: ours.id, ..RegionState::default() };
+        if let Ok(lost) = Peer::new(state, Outline::after(LogIndex::default(), 0), store_id, self.now) {
+            self.effects.extend(lost.to_voters(Extra::WakeUp).into_iter().map(Effect::send));
         }
     }
 

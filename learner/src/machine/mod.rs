@@ -104,7 +104,7 @@ pub enum Effect {
     },
     /// Confirm the schema at a fresh timestamp, then call [`Machine::schema_confirmed`].
     ConfirmSchema,
-    /// Ask PD about a silent region, and pass any answer to [`Machine::reported`].
+    /// Ask PD about a silent or missing region, and pass any answer to [`Machine::reported`].
     AskPd(RegionId),
     /// [`Checkpoint::write`] this, away from the machine, and hand it to [`Machine::checkpointed`].
     Checkpoint(Box<Checkpoint>),

@@ -168,7 +168,8 @@ impl Replica {
     /// A handle that joins nothing and keeps no table. Its snapshots can only read the row store.
     pub async fn without_tables(pd: &[String]) -> Result<Self> {
         let kv = Kv::new(Pd::connect(pd).await?);
-        let schemas = Arc::new(Schemas::new(kv.clone(), TableFilter::default(), Arc::default()));
+        let every_table = "*.*".parse().map_err(Error::Unsupported)?;
+        let schemas = Arc::new(Schemas::new(kv.clone(), every_table, Arc::default()));
         Ok(Self { kv, schemas, shared: None, gc: Gc::new(Retention::default()), tasks: Tasks::new() })
     }
 

@@ -5,10 +5,11 @@ use std::time::Duration;
 use prost::Message as _;
 use tideline_codec::read_index::Reply;
 use tideline_codec::schema::{ColumnInfo, FieldType, TableInfo, TypeCode};
+use tideline_learner::machine::Effect;
 use tideline_proto::eraftpb::{Message, MessageType};
 use tideline_proto::kvrpcpb::{CheckLeaderRequest, LeaderInfo, LockInfo, ReadState};
 use tideline_proto::raft_serverpb::ExtraMessageType;
-use tideline_safets::Timestamp;
+use tideline_safets::{RegionId, Timestamp};
 
 use crate::harness::{DEADLINE, Learner, rows, table};
 use crate::leader::{Leader, STORE, answer_read_indexes, prewrite, put, row, row_key, version};
@@ -256,6 +257,19 @@ fn a_lost_file_of_locks_stops_only_the_regions_that_had_some_until_a_snapshot() 
     learner.receive(leader.envelope(MessageType::MsgHeartbeat, Message::default())).unwrap();
     learner.receive_snapshot(&leader.snapshot(Leader::sst(&[good(1, 2, 20)]))).unwrap();
     assert_eq!(read(&mut learner, &[&leader], &table(1), 30), Ok(vec![(2, Some(20))]));
+}
+
+#[test]
+fn a_lost_peer_wakes_the_leader_that_names_it() {
+    let (mut learner, lost) = (joined().0, Leader::new(3));
+    let regions = vec![LeaderInfo { region_id: 3, ..LeaderInfo::default() }];
+    learner.machine.check_leader(&CheckLeaderRequest { regions, ts: 1 });
+    assert!(matches!(learner.machine.take_effects()[..], [Effect::AskPd(RegionId(3))]));
+    learner.machine.reported(&lost.region);
+    learner.settle();
+    let sent = learner.sent.pop().unwrap();
+    assert_eq!([sent.to_peer, sent.from_peer].map(Option::unwrap), lost.region.peers[..]);
+    assert_eq!(sent.extra_msg.unwrap().r#type(), ExtraMessageType::MsgRegionWakeUp);
 }
 
 #[test]
