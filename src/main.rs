@@ -9,6 +9,7 @@ mod endpoints;
 mod http;
 mod playground;
 mod resources;
+mod retention;
 mod serve;
 mod sql;
 mod verify;

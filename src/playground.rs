@@ -4,6 +4,7 @@
 //! take the row store's place.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
@@ -17,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::endpoints::{self, Addresses, Listeners};
 use crate::http::{self, Readiness};
 use crate::resources::Resources;
+use crate::retention::Retention;
 
 const REPLICA_SET: &str = "playground";
 
@@ -30,7 +32,7 @@ pub struct Args {
     tpch: Option<f64>,
     /// Write to this outside test cluster, in place of an embedded one. It must be new: no TiDB, no schema
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
-    #[arg(conflicts_with_all = ["tpch", "stores", "pd_addr", "region_size"])]
+    #[arg(conflicts_with_all = ["tpch", "stores", "pd_addr", "region_size", "gc_life_time"])]
     pd: Vec<String>,
     /// Embedded TiKV stores. With 0, a real tikv-server can join
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(0..=9))]
@@ -44,10 +46,15 @@ pub struct Args {
     /// The size at which the embedded stores split regions [default: TiKV's 96MiB]
     #[arg(long, value_name = "SIZE")]
     region_size: Option<ByteSize>,
+    /// How long the embedded cluster keeps old versions
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_life_time)]
+    gc_life_time: Duration,
     #[command(flatten)]
     addresses: Addresses,
     #[command(flatten)]
     resources: Resources,
+    #[command(flatten)]
+    retention: Retention,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -102,6 +109,9 @@ async fn serve(args: &Args, has_joined: &mut bool) -> Result<()> {
             pd.push(store.pd_addr().to_string());
         }
         let playground = Arc::new(Playground::start(pd.clone()).await?);
+        if let Some(store) = store.clone() {
+            tokio::spawn(playground.clone().collect_garbage(store, args.gc_life_time));
+        }
         *has_joined = args.replicas > 0;
         let replica = start_replica(args, pd, dir.path()).await?;
         let options = Options {
@@ -147,9 +157,14 @@ async fn start_replica(args: &Args, pd: Vec<String>, dir: &std::path::Path) -> R
         disk: Default::default(),
         copy_limit: Default::default(),
         threads: args.resources.threads(),
-        retention: Default::default(),
+        retention: args.retention.into(),
     };
     Ok(Replica::start(config, listener).await?)
+}
+
+fn parse_life_time(text: &str) -> Result<Duration, String> {
+    let life_time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    (life_time >= Duration::from_secs(1)).then_some(life_time).ok_or_else(|| "it must be at least 1s".into())
 }
 
 fn parse_scale_factor(text: &str) -> Result<f64, String> {

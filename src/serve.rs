@@ -13,6 +13,7 @@ use crate::cluster::Cluster;
 use crate::endpoints::{self, Addresses, Listeners};
 use crate::http::{self, Readiness};
 use crate::resources::Resources;
+use crate::retention::Retention;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,6 +53,8 @@ pub struct Args {
     addresses: Addresses,
     #[command(flatten)]
     resources: Resources,
+    #[command(flatten)]
+    retention: Retention,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -81,7 +84,7 @@ pub async fn run(args: Args) -> Result<()> {
         },
         copy_limit: CopyLimit { is_paused: args.pause_copy, bytes_per_second },
         threads: args.resources.threads(),
-        retention: Default::default(),
+        retention: args.retention.into(),
     };
     let options = Options {
         memory_limit: args.resources.query_bytes(),

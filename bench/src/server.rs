@@ -84,6 +84,14 @@ impl Server {
         }
     }
 
+    /// One sample of `GET /metrics`, named with its labels.
+    pub async fn metric(&self, name: &str) -> Result<f64> {
+        let url = format!("{}/metrics", self.address("HTTP").await?.trim_end_matches('/'));
+        let text = reqwest::Client::builder().no_proxy().build()?.get(url).send().await?.text().await?;
+        let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+        Ok(value.with_context(|| format!("there is no metric {name}"))?.parse()?)
+    }
+
     /// Sends SIGKILL, and fails unless the server ran until then.
     pub fn kill(mut self) -> Result<()> {
         self.process.check_running()

@@ -43,6 +43,14 @@ impl Session {
         Answer::from_batches(&self.batches(sql).await?)
     }
 
+    /// The timestamp that a query reads at.
+    pub async fn read_ts(&mut self, sql: &str) -> Result<u64> {
+        let Outcome::Rows(batches) = self.0.run(sql).await.with_context(|| quote(sql))? else {
+            bail!("{} is not a query", quote(sql));
+        };
+        Ok(batches.schema.metadata.get("read_ts").context("the result has no read_ts")?.parse()?)
+    }
+
     /// Runs a query that gives one integer.
     pub async fn integer(&mut self, sql: &str) -> Result<i64> {
         let text = self.query(sql).await?.lines().join("\n");

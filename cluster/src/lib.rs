@@ -7,6 +7,7 @@
 mod clock;
 pub mod detach;
 mod error;
+mod hold;
 mod kv;
 mod locks;
 mod pd;
@@ -19,6 +20,7 @@ mod tso;
 
 pub use clock::PdTime;
 pub use error::{Error, Result};
+pub use hold::GcHold;
 pub use kv::{Kv, Page};
 pub use locks::{Blocker, Fate};
 pub use pd::Pd;

@@ -164,6 +164,22 @@ impl Pd {
     pub async fn gc_safe_point(&self) -> Result<Timestamp> {
         Ok(Timestamp(call!(self, get_gc_safe_point, GetGcSafePointRequest {})?.safe_point))
     }
+
+    /// Sets a service's hold on GC, or removes it if `ttl` is zero. Returns the lowest hold.
+    pub(crate) async fn set_service_safe_point(
+        &self,
+        id: &str,
+        at: Timestamp,
+        ttl: Duration,
+    ) -> Result<Timestamp> {
+        let (id, ttl) = (Bytes::copy_from_slice(id.as_bytes()), ttl.as_secs().cast_signed());
+        let reply = call!(
+            self,
+            update_service_gc_safe_point,
+            UpdateServiceGcSafePointRequest { service_id: id.clone(), ttl: ttl, safe_point: at.0 }
+        );
+        Ok(Timestamp(reply?.min_safe_point))
+    }
 }
 
 impl Members {

@@ -31,6 +31,11 @@ impl IssuedTs {
         Self(timestamp)
     }
 
+    /// The lower of the two. Whatever is below an issued timestamp is as safe to send.
+    pub fn at_most(self, limit: Timestamp) -> Self {
+        Self(self.0.min(limit))
+    }
+
     /// The timestamp.
     pub fn get(self) -> Timestamp {
         self.0

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tideline_safets::{RegionId, Timestamp};
 
@@ -73,7 +74,7 @@ pub enum ReadError {
         reason: String,
     },
     /// The versions that the read needs are gone.
-    #[error("timestamp {read_ts} is too old: region {region} keeps no history below {oldest}")]
+    #[error("timestamp {} is too old: region {region} can be read from {} to now", dated(*read_ts), dated(*oldest))]
     TooOld {
         /// The read's timestamp.
         read_ts: Timestamp,
@@ -82,12 +83,48 @@ pub enum ReadError {
         /// Its lowest readable timestamp.
         oldest: Timestamp,
     },
+    /// The timestamp is in the future, or older than the history that is kept.
+    #[error(
+        "timestamp {} is {}: the readable range is {} to {}",
+        dated(*read_ts), if read_ts > now { "in the future" } else { "too old" }, dated(*oldest), dated(*now)
+    )]
+    OutsideWindow {
+        /// The read's timestamp.
+        read_ts: Timestamp,
+        /// The lowest readable timestamp. A region that was copied since has a higher one.
+        oldest: Timestamp,
+        /// The highest.
+        now: Timestamp,
+    },
+    /// The row store no longer has the versions that the read needs.
+    #[error("timestamp {} is too old: the row store can be read from {} to now", dated(*read_ts), dated(*oldest))]
+    Collected {
+        /// The read's timestamp.
+        read_ts: Timestamp,
+        /// The cluster's GC safe point.
+        oldest: Timestamp,
+    },
+    /// The reader held its snapshot for too long, and has lost it.
+    #[error(
+        "the snapshot at timestamp {read_ts} was held for over {after:?} (--max-pin-age), and has expired"
+    )]
+    Expired {
+        /// The read's timestamp.
+        read_ts: Timestamp,
+        /// The longest that a snapshot may be held.
+        after: Duration,
+    },
     /// The table holds something that the replica cannot decode.
     #[error("the table has stopped serving: {0}")]
     Stopped(String),
     /// PD or TiKV could not be reached, or the replica is shutting down.
     #[error("{0}")]
     Unavailable(String),
+}
+
+/// A timestamp with the time that it stands for.
+fn dated(timestamp: Timestamp) -> String {
+    format!("{timestamp} ({})", chrono::DateTime::UNIX_EPOCH + timestamp.physical())
 }
 
 impl From<tideline_cluster::Error> for ReadError {

@@ -19,7 +19,9 @@ pub mod snapshot;
 
 pub use error::{Error, ReadError, Rejected, Result};
 pub use machine::CopyLimit;
-pub use node::{Config, DiskLimits, Replica, Retention, Snapshot, TablePreview, Usage, preview, status};
+pub use node::{
+    Config, DiskLimits, Part, Replica, Retention, Snapshot, TablePreview, Usage, preview, status,
+};
 pub use rows::Layouts;
 pub use schema::{Catalog, Table, TableFilter};
 pub use tideline_cluster::rules::ReplicaSet;

@@ -1,37 +1,30 @@
 //! Runs statements against a replica, on threads of its own so that scans cannot starve the network.
-//!
-//! A query takes one [`Snapshot`] for all its tables. While the snapshot fetches its timestamp and the schema
-//! at it, the query is planned with the latest known schema, and each scan asks the gate for its view. If the
-//! two schemas differ, that is done again. Only then does a row move.
 
 use std::num::NonZero;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use datafusion::physical_plan::ExecutionPlan;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::Expr;
+use datafusion::sql::sqlparser::ast;
+use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
-use tideline_learner::{Catalog, Replica, Snapshot};
+use tideline_learner::Replica;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::plan::{Planned, Planner, Query};
+use crate::plan::{Planner, Query};
 use crate::session::{Scope, SessionView};
-use crate::sql::{Change, Show};
-use crate::table::Reader;
+use crate::sql::{Change, Show, Statement};
 use crate::{Error, ErrorKind, ReadEngine, Session, listing};
 
-/// How long a read waits for the replica to catch up, unless `max_execution_time` is set.
-const DEFAULT_WAIT: Duration = Duration::from_secs(10);
 /// Room for recursion over the deepest statement that the parser lets through. Only what is used is backed
 /// by memory.
 pub(crate) const STACK_BYTES: usize = 256 << 20;
 /// The most views in a session.
 const MAX_VIEWS: usize = 64;
-/// The key of a result's timestamp in its schema's metadata.
-const READ_TS_KEY: &str = "read_ts";
 
 /// How an [`Engine`] is set up.
 #[derive(Clone, Debug)]
@@ -110,12 +103,16 @@ impl Engine {
         Ok(Self(Arc::new(Shared { replica, planner, options, handle, runtime: Some(runtime) })))
     }
 
+    pub(crate) fn options(&self) -> &Options {
+        &self.0.options
+    }
+
     pub(crate) fn replica(&self) -> &Replica {
         &self.0.replica
     }
 
-    pub(crate) fn options(&self) -> &Options {
-        &self.0.options
+    pub(crate) fn planner(&self) -> &Planner {
+        &self.0.planner
     }
 
     /// Starts `work` on the engine's threads. A panic becomes an error, and dropping the future cancels it.
@@ -128,69 +125,20 @@ impl Engine {
         async { task.await? }
     }
 
-    /// The catalog with every change acknowledged before the call.
-    pub(crate) async fn fresh_catalog(&self) -> Result<Arc<Catalog>, Error> {
-        Ok(self.0.replica.snapshot("a listing", Instant::now() + DEFAULT_WAIT).catalog().await?)
-    }
-
-    pub(crate) async fn query(&self, query: &Query, text: &Arc<str>, scope: &Scope) -> Result<Answer, Error> {
-        let deadline = Instant::now() + scope.settings.max_execution_time.unwrap_or(DEFAULT_WAIT);
-        let snapshot = self.0.replica.snapshot(text.clone(), deadline);
-        let known = self.0.replica.catalog();
-        let mut attempt = self.plan(query, scope, &known, &snapshot).await;
-        // Even a failure may be the old schema's fault.
-        if !attempt.as_ref().is_ok_and(|(planned, _)| !planned.reads_rows) {
-            let current = snapshot.catalog().await?;
-            if current.version != known.version {
-                attempt = self.plan(query, scope, &current, &snapshot).await;
-            }
+    /// The value of an expression that reads no table.
+    pub(crate) fn constant(&self, expr: &ast::Expr, scope: &Scope) -> Result<ScalarValue, Error> {
+        if let Statement::Query(query) = Statement::parse(&format!("SELECT {expr}"))?
+            && let [value] =
+                &self.0.planner.logical(&query, scope, &self.0.replica.catalog())?.plan.expressions()[..]
+            && let Expr::Literal(value, _) = value.clone().unalias()
+        {
+            return Ok(value);
         }
-        let (planned, plan) = attempt?;
-        let mut schema = planned.schema.as_ref().clone();
-        if planned.reads_rows {
-            schema.metadata.insert(READ_TS_KEY.into(), snapshot.read_ts().await?.0.to_string());
-        }
-        let batches = self.0.planner.execute(plan)?.map_err(Error::from);
-        // The snapshot's pin must last until the final row.
-        let batches = batches
-            .inspect(move |_| {
-                let _pinned = &snapshot;
-            })
-            .boxed();
-        let deadline = scope.settings.max_execution_time.map(|_| deadline);
-        Ok(Answer { schema: Arc::new(schema), batches, deadline })
-    }
-
-    /// Plans with `catalog`, and takes each table through the gate.
-    async fn plan(
-        &self,
-        query: &Query,
-        scope: &Scope,
-        catalog: &Arc<Catalog>,
-        snapshot: &Snapshot,
-    ) -> Result<(Arc<Planned>, Arc<dyn ExecutionPlan>), Error> {
-        let planned = self.0.planner.logical(query, scope, catalog)?;
-        if planned.reads_rows && scope.in_transaction {
-            let message = "a query cannot see its own transaction's writes: COMMIT or ROLLBACK first";
-            return Err(Error::new(ErrorKind::Refused, message));
-        }
-        let (replica, snapshot) = (self.0.replica.clone(), snapshot.clone());
-        let reader = Reader { replica, snapshot, settings: scope.settings.clone() };
-        let plan = self.0.planner.physical(&planned.plan, reader).await?;
-        Ok((planned, plan))
-    }
-
-    /// The columns that `query` would return now. It keeps the plan for when it runs.
-    pub(crate) async fn describe(&self, query: &Query, scope: &Scope) -> Result<SchemaRef, Error> {
-        let planned = match self.0.planner.logical(query, scope, &self.0.replica.catalog()) {
-            Ok(planned) => planned,
-            Err(_) => self.0.planner.logical(query, scope, &self.fresh_catalog().await?)?,
-        };
-        Ok(planned.schema.clone())
+        Err(Error::invalid(format!("{expr} is not a constant")))
     }
 
     pub(crate) async fn show(&self, show: &Show, scope: &Scope) -> Result<RecordBatch, Error> {
-        listing::show(show, &scope.database, &*self.fresh_catalog().await?)
+        listing::show(show, &scope.database, &*self.catalog(scope).await?)
     }
 
     pub(crate) async fn change(&self, change: &Change, session: &mut Session) -> Result<(), Error> {
@@ -212,7 +160,7 @@ impl Engine {
                     ));
                 }
                 let earlier = Scope { views: views.as_slice().into(), ..session.scope() };
-                self.describe(&Query::new(view.query.as_ref().clone(), Vec::new()), &earlier).await?;
+                self.describe(&Query::new(view.query.as_ref().clone(), Vec::new()), None, &earlier).await?;
                 views.push(SessionView { database: session.database.clone(), ..view.clone() });
                 session.views = views.into();
             }

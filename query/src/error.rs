@@ -128,9 +128,14 @@ impl From<ReadError> for Error {
     fn from(error: ReadError) -> Self {
         let kind = match error {
             ReadError::SchemaChanged => ErrorKind::Conflict,
-            ReadError::NotReplicated(_) | ReadError::Stopped(_) => ErrorKind::Refused,
+            ReadError::NotReplicated(_) | ReadError::Stopped(_) | ReadError::Expired { .. } => {
+                ErrorKind::Refused
+            }
             ReadError::Timeout { .. } => ErrorKind::Deadline,
-            ReadError::TooOld { .. } | ReadError::Unavailable(_) => ErrorKind::Unavailable,
+            ReadError::TooOld { .. } | ReadError::OutsideWindow { .. } | ReadError::Collected { .. } => {
+                ErrorKind::Invalid
+            }
+            ReadError::Unavailable(_) => ErrorKind::Unavailable,
         };
         Self::new(kind, error)
     }

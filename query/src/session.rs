@@ -1,12 +1,14 @@
 //! What one client's statements share: its database, its settings and its open transaction.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use datafusion::sql::sqlparser::ast::Statement;
+use tideline_learner::Snapshot;
+use tideline_safets::Timestamp;
 
-use crate::TimeZone;
+use crate::{Error, ErrorKind, TimeZone};
 
 /// Where a query reads its rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,6 +37,14 @@ pub struct Settings {
     pub read_engine: ReadEngine,
     /// How long a query may take in all. Without it, only its wait for the replica is limited.
     pub max_execution_time: Option<Duration>,
+    /// How long a read may wait for the replica to catch up.
+    pub max_wait: Option<Duration>,
+    /// Whether a scan that has waited in vain reads the row store.
+    pub rowstore_fallback: bool,
+    /// How old a query's timestamp may be. Without it, a query sees every acknowledged commit.
+    pub read_staleness: Option<Duration>,
+    /// The timestamp of the read-only transaction, or zero.
+    pub current_ts: Timestamp,
     /// The zone of `TIMESTAMP` values and of `NOW()`.
     pub time_zone: TimeZone,
     /// What becomes of values that Arrow cannot hold.
@@ -51,6 +61,8 @@ pub struct Session {
     /// the transaction's own writes.
     pub in_transaction: bool,
     pub(crate) views: Arc<[SessionView]>,
+    /// The snapshot of `START TRANSACTION READ ONLY`.
+    pub(crate) held: Option<Arc<Snapshot>>,
     writer_state: Option<Box<dyn Any + Send>>,
 }
 
@@ -72,6 +84,16 @@ pub(crate) struct Scope {
     pub(crate) settings: Settings,
     pub(crate) in_transaction: bool,
     pub(crate) views: Arc<[SessionView]>,
+    /// Weak, as a kept plan keeps its scope and must not keep a pin.
+    pub(crate) held: Option<Weak<Snapshot>>,
+}
+
+impl Scope {
+    /// The snapshot of the read-only transaction that the statement began in, if it began in one.
+    pub(crate) fn held(&self) -> Result<Option<Arc<Snapshot>>, Error> {
+        let ended = || Error::new(ErrorKind::Refused, "the transaction ended before its statement began");
+        self.held.as_ref().map(|held| held.upgrade().ok_or_else(ended)).transpose()
+    }
 }
 
 impl Session {
@@ -82,6 +104,7 @@ impl Session {
             settings: Settings::default(),
             in_transaction: false,
             views: Arc::new([]),
+            held: None,
             writer_state: None,
         }
     }
@@ -92,7 +115,14 @@ impl Session {
             settings: self.settings.clone(),
             in_transaction: self.in_transaction,
             views: self.views.clone(),
+            held: self.held.as_ref().map(Arc::downgrade),
         }
+    }
+
+    /// Ends the read-only transaction. Returns whether there was one.
+    pub(crate) fn release(&mut self) -> bool {
+        self.settings.current_ts = Timestamp::ZERO;
+        self.held.take().is_some()
     }
 
     /// The writer's own state, made on first use and dropped with the session.

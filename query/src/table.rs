@@ -30,7 +30,7 @@ use futures::future::{try_join, try_join_all};
 use futures::{StreamExt, stream};
 use tideline_codec::schema::{HandleKind, TableInfo};
 use tideline_columnar::{HandleRange, TableId};
-use tideline_learner::{Replica, Snapshot, Table};
+use tideline_learner::{ReadError, Replica, Snapshot, Table};
 
 use crate::rows::{self, Columns, Rows};
 use crate::scan::{Filter, KeyRange, ScanExec, ScanInput};
@@ -197,9 +197,13 @@ impl Source for Reader {
         let views = request.parts().into_iter().map(|(physical, range)| async move {
             self.snapshot.view(table, physical, range.clone()).await.map(|view| (view, range))
         });
-        let (views, read_ts) =
-            try_join(try_join_all(views), self.snapshot.read_ts()).await.map_err(Error::from)?;
-        request.over_views(ScanInput { views, read_ts }, threads)
+        match try_join(try_join_all(views), self.snapshot.read_ts()).await {
+            Ok((views, read_ts)) => request.over_views(ScanInput { views, read_ts }, threads),
+            Err(ReadError::Timeout { .. }) if self.settings.rowstore_fallback => {
+                request.over_rowstore(self.snapshot.clone())
+            }
+            Err(error) => Err(Error::from(error).into()),
+        }
     }
 
     async fn system(&self, table: &SystemTable) -> Result<RecordBatch, Error> {

@@ -169,6 +169,11 @@ impl RowStore {
         self.pd.cluster(|cluster| cluster.regions_from(&[]).map(Report::to_wire).collect())
     }
 
+    /// Announces a GC up to `wanted`, and returns how far the holds of other services let it go.
+    pub fn reserve_gc(&self, wanted: u64) -> u64 {
+        self.pd.reserve_gc(wanted)
+    }
+
     /// Makes a region start at a raw key.
     pub async fn split(&self, raw_key: &[u8]) -> Result<(), Error> {
         self.pd.split(raw_key).await

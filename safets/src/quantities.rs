@@ -53,10 +53,14 @@ impl Timestamp {
         Duration::from_millis(self.0 >> Self::LOGICAL_BITS)
     }
 
+    /// The first timestamp of a millisecond since 1970, or the maximum.
+    pub fn at(physical: Duration) -> Self {
+        Self(u64::try_from(physical.as_millis() << Self::LOGICAL_BITS).unwrap_or(u64::MAX))
+    }
+
     /// The timestamp that much earlier, or zero.
     pub fn before(self, span: Duration) -> Self {
-        let span = u64::try_from(span.as_millis() << Self::LOGICAL_BITS).unwrap_or(u64::MAX);
-        Self(self.0.saturating_sub(span))
+        Self(self.0.saturating_sub(Self::at(span).0))
     }
 
     /// The timestamp just below, or zero.

@@ -112,3 +112,23 @@ async fn an_expired_transaction_counts_only_if_it_was_an_async_commit_with_every
     assert_eq!(scene.sum().await?, 2);
     scene.server.stop().await
 }
+
+#[tokio::test]
+async fn a_session_may_choose_the_row_store_or_an_older_timestamp_over_failing() -> Result<()> {
+    let mut scene = Scene::new().await?;
+    assert_eq!(scene.sum().await?, 0);
+    let start_ts = scene.prewrite(&[PRIMARY], |_| {}).await?;
+    // The lock holds back its whole region on the replica, and only its own row in the row store.
+    let neighbour = "SELECT v FROM t WHERE id = 0";
+    scene.session.execute("SET tideline_max_wait = 1000").await?;
+    let status = refusal(scene.session.query(neighbour).await)?;
+    let leader = scene.table.region(PRIMARY).await?.1.store_id;
+    let names = [format!("start_ts {start_ts}"), format!("leader is on store {leader}")];
+    assert!(names.iter().all(|name| status.message().contains(name)), "{status}");
+
+    scene.session.execute("SET tideline_rowstore_fallback = ON").await?;
+    assert_eq!(scene.session.integer(neighbour).await?, 1);
+    scene.session.execute("SET tideline_rowstore_fallback = OFF, tidb_read_staleness = -3600").await?;
+    assert_eq!(scene.session.read_ts(neighbour).await?, start_ts - 1);
+    scene.server.stop().await
+}

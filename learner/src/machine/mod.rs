@@ -50,7 +50,7 @@ use tideline_columnar::{Files, Store, View};
 use tideline_proto::raft_serverpb::RaftMessage;
 use tideline_safets::{RegionId, Timestamp};
 pub(crate) use transactions::Transactions;
-pub use window::Collectable;
+pub use window::{Collectable, Window};
 
 use crate::rows::{Converter, KeyRange, Layouts};
 use crate::snapshot::Stores;

@@ -95,6 +95,21 @@ impl Machine {
         id
     }
 
+    /// Has the regions of `parts` raise their safe-ts to `wanted`, for as long as `patience` lasts. Nobody waits.
+    pub fn hasten(&mut self, parts: &[(TableId, HandleRange)], wanted: IssuedTs, patience: Duration) {
+        let regions = |(table, handles): &(TableId, HandleRange)| {
+            self.overlapping(&KeyRange::of_rows(*table, handles)).map(|peer| peer.state.id())
+        };
+        for region in parts.iter().flat_map(regions).collect::<Vec<_>>() {
+            self.want(region, wanted, self.now + patience);
+        }
+    }
+
+    fn want(&mut self, region: RegionId, read_ts: IssuedTs, deadline: Duration) {
+        self.peers.entry(region).and_modify(|peer| peer.rounds.want(read_ts, deadline));
+        self.attend(region);
+    }
+
     /// What the gate has done since the start.
     pub fn read_counters(&self) -> ReadCounters {
         ReadCounters {
@@ -142,12 +157,7 @@ impl Machine {
                         Obstacle::Gap { .. } | Obstacle::Collected { .. } => has_gap = true,
                     }
                 }
-                for region in &behind {
-                    self.peers
-                        .entry(*region)
-                        .and_modify(|peer| peer.rounds.want(read.read_ts, read.deadline));
-                    self.attend(*region);
-                }
+                behind.iter().for_each(|region| self.want(*region, read.read_ts, read.deadline));
                 self.reads.waiting.insert(id, Waiting { read, behind, has_gap });
                 return;
             }
@@ -180,7 +190,7 @@ impl Machine {
         if obstacles.is_empty() { Ok(self.columns.view(read.table)) } else { Err(Ok(obstacles)) }
     }
 
-    fn check_window(&self, range: &KeyRange, read_ts: Timestamp) -> Vec<Obstacle> {
+    pub(super) fn check_window(&self, range: &KeyRange, read_ts: Timestamp) -> Vec<Obstacle> {
         let covers = self.overlapping(range).map(|Peer { state, .. }| Cover {
             region: state.id(),
             start: &state.region.start_key,
@@ -238,12 +248,15 @@ impl Peer {
             _ if state.is_merging => "is being merged".into(),
             _ if self.lacks_rows(read) => "holds rows whose schema could not be read yet".into(),
             (Some(start_ts), ..) if state.progress.confirmed_ts() >= read_ts => {
-                format!("is locked by the open transaction with start_ts {start_ts}")
+                let age = read_ts.physical().saturating_sub(start_ts.physical());
+                format!("is locked by the open transaction with start_ts {start_ts}, begun {age:.1?} earlier")
             }
             (_, Some(index), _) => format!("has applied entry {} and needs entry {index}", state.applied),
-            (.., Some(leader)) => format!("has no answer from its leader, on store {}", leader.store_id),
+            (.., Some(_)) => "has no answer from its leader".into(),
             (.., None) => "knows no leader".into(),
         };
-        format!("region {} {why}; its safe-ts is {}", state.id(), state.progress.safe_ts())
+        let leader = self.leader().map(|leader| format!(", and its leader is on store {}", leader.store_id));
+        let (id, safe_ts) = (state.id(), state.progress.safe_ts());
+        format!("region {id} {why}; its safe-ts is {safe_ts}{}", leader.unwrap_or_default())
     }
 }

@@ -5,15 +5,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tideline_cluster::Pd;
 use tideline_safets::{Pin, PinStatus, Pins, Timestamp};
 
 use super::{Replica, Shared};
-use crate::Result;
-use crate::machine::Collectable;
+use crate::machine::{Collectable, MetaStore};
+use crate::{Error, Result};
 
-/// TiDB moves the safe point every ten minutes. A poll that finds it unmoved costs one call to PD.
+/// How often pins are looked at. It costs nothing more unless the horizon moves.
 const POLL: Duration = Duration::from_secs(2);
+/// TiDB moves the safe point every ten minutes, and TiKV asks for it as often as this. A younger one is
+/// asked for again after its age.
+const SAFE_POINT_POLL: Duration = Duration::from_secs(10);
+const HISTORY_POLL: Duration = Duration::from_millis(500);
 /// A pin older than this is logged.
 const LONG_PIN: Duration = Duration::from_secs(5 * 60);
 
@@ -55,6 +58,11 @@ impl Gc {
         self.collectable.lock().clone()
     }
 
+    /// No read below this passes the gate.
+    pub(super) fn horizon(&self) -> Timestamp {
+        self.collectable.lock().horizon()
+    }
+
     fn review_pins(&self) {
         let news = self.pins.review(self.started.elapsed(), LONG_PIN, self.retention.max_pin_age);
         for PinStatus { read_ts, owner, age, is_expired } in news {
@@ -66,12 +74,6 @@ impl Gc {
             );
         }
     }
-
-    /// Where history would end if nobody read. Its age is by PD's clock, as ours may be wrong.
-    async fn unneeded(&self, pd: &Pd) -> tideline_cluster::Result<Timestamp> {
-        let (safe_point, now) = tokio::try_join!(pd.gc_safe_point(), pd.timestamp())?;
-        Ok(safe_point.min(now.get().before(self.retention.retain)))
-    }
 }
 
 impl Replica {
@@ -82,16 +84,45 @@ impl Replica {
 }
 
 pub(super) async fn keep_collecting(shared: Arc<Shared>, gc: Arc<Gc>) -> Result<()> {
-    let mut unneeded = Timestamp::ZERO;
+    let (pd, mut unneeded, mut next_poll) = (shared.kv.pd(), Timestamp::ZERO, Instant::now());
     loop {
         gc.review_pins();
-        // The heartbeat reports an unreachable PD, and its last answer still holds.
-        unneeded = gc.unneeded(shared.kv.pd()).await.unwrap_or(unneeded);
+        if Instant::now() >= next_poll {
+            // The heartbeat reports an unreachable PD, and its last answer still holds.
+            let safe_point = pd.gc_safe_point().await.unwrap_or(unneeded);
+            // By PD's clock, as ours may be wrong.
+            let now = pd.time().now;
+            unneeded = safe_point.min(Timestamp::at(now).before(gc.retention.retain));
+            next_poll = Instant::now() + now.saturating_sub(safe_point.physical()).min(SAFE_POINT_POLL);
+        }
         // On the machine's thread, so that a read which has passed the gate is seen to be pinned.
         let pins = gc.pins.clone();
         let collected = shared.mailbox.call(move |machine| machine.collect(pins.collectable(unneeded)));
         let Ok(collectable) = collected.await else { return Ok(()) };
         *gc.collectable.lock() = collectable;
         tokio::time::sleep(POLL).await;
+    }
+}
+
+/// Keeps the schema's history for as far back as the window may reach below the cluster's GC safe point.
+pub(super) async fn keep_schema_history(
+    shared: Arc<Shared>,
+    gc: Arc<Gc>,
+    meta: Arc<dyn MetaStore>,
+) -> Result<()> {
+    loop {
+        let mut edits = shared.schemas.forget_history(gc.horizon());
+        if !gc.retention.retain.is_zero() {
+            // The schema watch reports an unreachable cluster, and a step that failed is taken again.
+            edits.extend(shared.schemas.record_history().await.unwrap_or_default());
+        }
+        if edits.is_empty() {
+            tokio::time::sleep(HISTORY_POLL).await;
+        } else {
+            let (meta, space) = (meta.clone(), shared.dir.space.clone());
+            let committed =
+                tokio::task::spawn_blocking(move || space.persist(|| meta.commit(edits.clone()))).await;
+            committed.map_err(|_| Error::Crashed("the schema's history"))??;
+        }
     }
 }

@@ -10,6 +10,7 @@ mod preview;
 mod room;
 mod service;
 mod snapshot;
+mod stale;
 pub mod status;
 mod tasks;
 mod transport;
@@ -27,6 +28,7 @@ use parking_lot::Mutex;
 pub use preview::{TablePreview, preview};
 pub use room::{DiskLimits, Usage};
 pub use snapshot::Snapshot;
+pub use stale::Part;
 use tasks::Tasks;
 use tideline_cluster::rules::ReplicaSet;
 use tideline_cluster::{Kv, Pd, Security};
@@ -112,13 +114,16 @@ impl Replica {
         let Budget { delta_bytes, queue_bytes, stagings, columnar } =
             Budget::new(config.memory_bytes, config.threads);
         let settings = Settings { store_id: member.store_id(), nonce: rand::random(), delta_bytes, columnar };
-        let known = layouts.clone();
+        let (known, past) = (layouts.clone(), schemas.clone());
         let opening = tokio::task::spawn_blocking(move || {
-            let machine =
-                dir.space.persist(|| Machine::open(settings.clone(), dir.open()?, known.clone()))?;
-            Ok::<_, Error>((machine, dir))
+            let (meta, machine) = dir.space.persist(|| {
+                let disks = dir.open()?;
+                past.open_history(&*disks.meta)?;
+                Ok((disks.meta.clone(), Machine::open(settings.clone(), disks, known.clone())?))
+            })?;
+            Ok::<_, Error>((meta, machine, dir))
         });
-        let (mut machine, dir) = tokio::select! {
+        let (meta, mut machine, dir) = tokio::select! {
             opened = opening => opened.map_err(|_| Error::Crashed("recovery"))??,
             never = membership::withdraw_if_stuck(kv.pd(), &config.replica_set, disk.clone()) => never,
         };
@@ -162,6 +167,7 @@ impl Replica {
         tasks.spawn("the damage check", upkeep::keep_healing(shared.clone()));
         tasks.spawn("compaction", upkeep::keep_compacting(shared.clone(), gc.clone()));
         tasks.spawn("garbage collection", gc::keep_collecting(shared.clone(), gc.clone()));
+        tasks.spawn("the schema's history", gc::keep_schema_history(shared.clone(), gc.clone(), meta));
         Ok(Self { kv, schemas, shared: Some(shared), gc, tasks })
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tideline_codec::schema::{DbInfo, TableInfo};
 
 /// One table, as of one schema version.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Table {
     /// The name of its database, as written.
     pub database: String,

@@ -5,6 +5,7 @@
 //! in the number of keys, so a big transaction takes the path in [`large`].
 
 mod errors;
+mod gc;
 mod large;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,7 +17,7 @@ use tideline_cluster::{IssuedTs, Kv, Pd, Route};
 use tideline_codec::key::{self, meta};
 use tideline_proto::kvrpcpb::SplitRegionRequest;
 use tideline_query::{Error, ErrorKind};
-use tideline_safets::Timestamp;
+use tideline_safets::{Pin, Pins, Timestamp};
 use tikv_client::transaction::Mutation;
 use tikv_client::{
     Backoff, CheckLevel, Config, KvPair, RetryOptions, TimestampExt, Transaction, TransactionClient,
@@ -80,6 +81,8 @@ impl Default for Protocol {
 pub struct Cluster {
     client: TransactionClient,
     kv: Kv,
+    /// The open transactions, which GC must not pass.
+    open: Pins,
 }
 
 impl Cluster {
@@ -102,6 +105,7 @@ impl Cluster {
         Ok(Self {
             client: TransactionClient::new_with_config(endpoints, config).await.map_err(classify)?,
             kv,
+            open: Pins::default(),
         })
     }
 
@@ -132,10 +136,13 @@ impl Cluster {
         }
         let retries = RetryOptions { lock_backoff: WRITER_LOCK_BACKOFF, ..PATIENT };
         let options = options.retry_options(retries).drop_check(CheckLevel::None);
+        let inner = self.client.begin_with_options(options).await.map_err(classify)?;
+        let before_start = Timestamp(inner.start_timestamp().version()).previous();
         Ok(Txn {
+            _open: self.open.pin(before_start, "a transaction".into(), Duration::ZERO),
             cluster: self.clone(),
             started: Instant::now(),
-            inner: self.client.begin_with_options(options).await.map_err(classify)?,
+            inner,
             mode: protocol.mode,
             first_locked: None,
             held: BTreeMap::new(),
@@ -154,6 +161,7 @@ struct Held {
 }
 
 pub struct Txn {
+    _open: Pin,
     cluster: Cluster,
     started: Instant,
     /// Takes the locks, and mirrors the changes for as long as they are few enough for it to commit.

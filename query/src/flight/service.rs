@@ -31,7 +31,7 @@ use super::tickets::Tickets;
 use crate::engine::Answer;
 use crate::session::Scope;
 use crate::sql::{Parsed, Setting, Statement, setting};
-use crate::{Engine, Error, ErrorKind, Write, Writer};
+use crate::{Engine, Error, ErrorKind, Session, Write, Writer};
 
 const CREATE_PREPARED: &str = "CreatePreparedStatement";
 const CLOSE_PREPARED: &str = "ClosePreparedStatement";
@@ -113,14 +113,14 @@ impl Call {
         match &parsed.statement {
             Statement::Query(query) => {
                 let scope = self.scope().await?;
-                self.engine.query(query, &parsed.text, &scope).await
+                self.engine.query(query, parsed.as_of.as_ref(), &scope).await
             }
             Statement::Show(show) => {
                 let scope = self.scope().await?;
                 Ok(self.engine.show(show, &scope).await?.into())
             }
             Statement::Admin(admin) => admin.run(&self.engine, &self.scope().await?).await,
-            Statement::Change(_) | Statement::Write(_) => {
+            Statement::Change(_) | Statement::Hold | Statement::Write(_) => {
                 let rows = self.execute(parsed).await?;
                 let count: ArrayRef = Arc::new(Int64Array::from(vec![rows]));
                 let mut batch = RecordBatch::try_from_iter([(ROWS_AFFECTED, count)])?;
@@ -152,7 +152,17 @@ impl Call {
             Statement::Change(change) => {
                 self.engine.change(change, &mut *self.client.session.lock().await).await.map(|()| 0)
             }
+            Statement::Hold => {
+                let scope = self.scope().await?;
+                self.engine
+                    .hold(parsed.as_of.as_ref(), &scope, &mut *self.client.session.lock().await)
+                    .await?;
+                Ok(0)
+            }
             Statement::Write(write) => {
+                if ends_read_only_transaction(write, &mut *self.client.session.lock().await)? {
+                    return Ok(0);
+                }
                 let writer = self.writer.clone().ok_or_else(|| read_only(write))?;
                 let (write, client) = (write.clone(), self.client.clone());
                 // A task of its own, so that a client that hangs up cannot stop a commit halfway.
@@ -168,10 +178,12 @@ impl Call {
         let scope = self.scope().await?;
         // An empty schema tells JDBC to take the update path.
         let dataset_schema = match &parsed.statement {
-            Statement::Query(query) => ipc_schema(&*self.engine.describe(query, &scope).await?)?,
+            Statement::Query(query) => {
+                ipc_schema(&*self.engine.describe(query, parsed.as_of.as_ref(), &scope).await?)?
+            }
             Statement::Show(show) => ipc_schema(&self.engine.show(show, &scope).await?.schema())?,
             Statement::Admin(admin) => ipc_schema(&admin.schema())?,
-            Statement::Change(_) | Statement::Write(_) => Bytes::new(),
+            Statement::Change(_) | Statement::Hold | Statement::Write(_) => Bytes::new(),
         };
         Ok(ActionCreatePreparedStatementResult {
             prepared_statement_handle: self.client.keep(Arc::new(parsed))?.to_string().into(),
@@ -181,15 +193,34 @@ impl Call {
     }
 }
 
-fn read_only(write: &Write) -> Error {
+/// Whether `write` is the `COMMIT` or `ROLLBACK` of a read-only transaction, which refuses anything but a `SET`.
+fn ends_read_only_transaction(write: &Write, session: &mut Session) -> Result<bool, Error> {
+    use ast::Statement::{Commit, Rollback, Set};
     match write {
-        Write::Unparsed { error, .. } => error.clone(),
-        Write::Parsed(statement) if matches!(**statement, ast::Statement::Set(_)) => setting::unknown(),
-        Write::Parsed(_) => Error::new(
-            ErrorKind::Refused,
-            "this replica is read-only and runs only queries; send writes to TiDB",
-        ),
+        _ if session.held.is_none() => Ok(false),
+        Write::Parsed(statement) => match **statement {
+            Commit { chain: false, .. } | Rollback { chain: false, savepoint: None } => Ok(session.release()),
+            Set(_) => Ok(false),
+            _ => Err(Error::new(ErrorKind::Refused, "a read-only transaction is open: COMMIT first")),
+        },
+        Write::Unparsed { error, .. } => Err(error.clone()),
     }
+}
+
+fn read_only(write: &Write) -> Error {
+    use ast::Statement::{Commit, Rollback, Set, StartTransaction};
+    let statement = match write {
+        Write::Unparsed { error, .. } => return error.clone(),
+        Write::Parsed(statement) => &**statement,
+    };
+    let message = match statement {
+        Set(_) => return setting::unknown(),
+        StartTransaction { .. } => "this replica is read-only: use START TRANSACTION READ ONLY",
+        // A client that reconnected has lost its snapshot, and must not think that it kept it.
+        Commit { .. } | Rollback { .. } => "no transaction is open",
+        _ => "this replica is read-only and runs only queries; send writes to TiDB",
+    };
+    Error::new(ErrorKind::Refused, message)
 }
 
 pub(super) fn unsupported(command: &Command) -> Error {

@@ -2,15 +2,19 @@
 //!
 //! Only queries ever reach DataFusion, so its own DDL, `COPY` and `SET` cannot be called.
 
+mod as_of;
 mod dialect;
 pub(crate) mod setting;
 mod show;
 
 use std::sync::Arc;
 
-use datafusion::sql::sqlparser::ast::{self, CreateView, ObjectName, ObjectType, Use};
+use datafusion::sql::sqlparser::ast::{
+    self, CreateView, ObjectName, ObjectType, TransactionAccessMode, TransactionMode, Use,
+};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
+pub(crate) use self::as_of::AsOf;
 use self::dialect::Text;
 pub(crate) use self::setting::Setting;
 pub(crate) use self::show::Show;
@@ -23,11 +27,18 @@ use crate::{Error, Write};
 pub(crate) struct Parsed {
     pub(crate) text: Arc<str>,
     pub(crate) statement: Statement,
+    pub(crate) as_of: Option<AsOf>,
 }
 
 impl Parsed {
     pub(crate) fn new(sql: &str) -> Result<Self, Error> {
-        Ok(Self { text: sql.into(), statement: Statement::parse(sql)? })
+        let mut text = Text::new(sql)?;
+        let clauses = as_of::take(&mut text.0)?;
+        if let Some(clauses) = &clauses {
+            clauses.check(&text.parse()?)?;
+        }
+        let as_of = clauses.map(|clauses| clauses.as_of);
+        Ok(Self { text: sql.into(), statement: Statement::new(sql, &text)?, as_of })
     }
 }
 
@@ -41,6 +52,8 @@ pub(crate) enum Statement {
     Admin(Admin),
     /// A change to the session.
     Change(Change),
+    /// `START TRANSACTION READ ONLY`.
+    Hold,
     /// Anything else.
     Write(Write),
 }
@@ -56,7 +69,10 @@ pub(crate) enum Change {
 impl Statement {
     /// Parses one statement in the MySQL dialect.
     pub(crate) fn parse(sql: &str) -> Result<Self, Error> {
-        let text = Text::new(sql)?;
+        Self::new(sql, &Text::new(sql)?)
+    }
+
+    fn new(sql: &str, text: &Text) -> Result<Self, Error> {
         if let [first, rest @ ..] = &text.0[..]
             && is_word(first, "ADMIN")
         {
@@ -95,6 +111,7 @@ impl Statement {
                     _ => return Err(Error::unsupported("drop one view at a time")),
                 }
             }
+            _ if begins_read_only(&statement) => Self::Hold,
             other => Self::Write(Write::Parsed(Box::new(other))),
         })
     }
@@ -111,6 +128,11 @@ fn create_view(create: CreateView) -> Result<Change, Error> {
         query: ast::Statement::Query(create.query).into(),
     };
     Ok(Change::CreateView { view, replace: create.or_replace })
+}
+
+fn begins_read_only(statement: &ast::Statement) -> bool {
+    matches!(statement, ast::Statement::StartTransaction { modes, .. }
+        if modes[..] == [TransactionMode::AccessMode(TransactionAccessMode::ReadOnly)])
 }
 
 pub(crate) fn is_word(token: &TokenWithSpan, word: &str) -> bool {

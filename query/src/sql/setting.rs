@@ -32,10 +32,43 @@ const VARIABLES: &[Variable] = &[
         },
     },
     Variable {
+        name: "tidb_current_ts",
+        get: |settings| settings.current_ts.0.into(),
+        set: |_, _| Err("set by START TRANSACTION READ ONLY"),
+    },
+    Variable {
+        name: "tidb_read_staleness",
+        get: |settings| (-settings.read_staleness.unwrap_or_default().as_secs().cast_signed()).into(),
+        set: |settings, value| {
+            let seconds = if value.is_empty() { Some(0) } else { value.parse::<i32>().ok() };
+            let seconds =
+                seconds.filter(|seconds| *seconds <= 0).ok_or("0 or a negative number of seconds")?;
+            settings.read_staleness =
+                (seconds < 0).then(|| Duration::from_secs(seconds.unsigned_abs().into()));
+            Ok(())
+        },
+    },
+    Variable {
         name: "tideline_invalid_values",
         get: |settings| word_for(INVALID_VALUES, settings.invalid_values),
         set: |settings, value| {
             settings.invalid_values = meaning_of(INVALID_VALUES, value).ok_or("'error' or 'null'")?;
+            Ok(())
+        },
+    },
+    Variable {
+        name: "tideline_max_wait",
+        get: |settings| milliseconds(settings.max_wait.unwrap_or_default()),
+        set: |settings, value| {
+            settings.max_wait = Some(parse_milliseconds(value)?).filter(|limit| !limit.is_zero());
+            Ok(())
+        },
+    },
+    Variable {
+        name: "tideline_rowstore_fallback",
+        get: |settings| i64::from(settings.rowstore_fallback).into(),
+        set: |settings, value| {
+            settings.rowstore_fallback = meaning_of(SWITCH, value).ok_or("ON or OFF")?;
             Ok(())
         },
     },
@@ -49,6 +82,8 @@ const VARIABLES: &[Variable] = &[
 /// The words that a variable takes, each with its meaning.
 type Words<T> = &'static [(&'static str, T)];
 
+const SWITCH: Words<bool> =
+    &[("on", true), ("1", true), ("true", true), ("off", false), ("0", false), ("false", false)];
 const READ_ENGINES: Words<ReadEngine> =
     &[("replica", ReadEngine::Replica), ("rowstore", ReadEngine::Rowstore)];
 const INVALID_VALUES: Words<InvalidValues> =

@@ -8,6 +8,7 @@
 //!
 //! Keys are encoded. A clone of [`Data`] is a consistent view that costs nothing to take.
 
+mod gc;
 mod map;
 
 use bytes::Bytes;

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 
+use super::{Pd, physical_ms};
+
 /// The hold of the collector itself, which always exists and never expires.
 const GC_WORKER: Bytes = Bytes::from_static(b"gc_worker");
 
@@ -21,6 +23,18 @@ pub struct SafePoints {
 impl Default for SafePoints {
     fn default() -> Self {
         Self { gc: 0, holds: [(GC_WORKER, Hold { safe_point: 0, expires_unix_s: i64::MAX })].into() }
+    }
+}
+
+impl Pd {
+    pub fn gc_safe_point(&self) -> u64 {
+        self.safe_points.lock().gc
+    }
+
+    /// Moves the collector's own hold to `wanted`, and returns the lowest hold.
+    pub fn reserve_gc(&self, wanted: u64) -> u64 {
+        let now_unix_s = (physical_ms(self.timestamp()) / 1000).cast_signed();
+        self.safe_points.lock().hold(GC_WORKER, wanted, i64::MAX, now_unix_s).1.safe_point
     }
 }
 

@@ -3,6 +3,7 @@
 //! There is no Raft thread. Whichever task has an input locks the node and carries the work
 //! through. What takes long (scans, snapshot files) happens outside the lock, on a view of the data.
 
+mod gc;
 mod service;
 mod snapshot;
 mod transport;
@@ -87,6 +88,7 @@ impl Store {
         tokio::spawn(server::serve(listener, store.routes()));
         store.register(addr).map_err(|refusal| Error::Register(refusal.message))?;
         tokio::spawn(store.clone().run(options, queued_orders));
+        tokio::spawn(store.clone().keep_collecting());
         Ok(store)
     }
 
