@@ -21,6 +21,8 @@ const TELLER_PAUSE: Duration = Duration::from_millis(400);
 const AUDITOR_PAUSE: Duration = Duration::from_millis(100);
 /// TiKV starts an election 10 to 20 s after it loses a leader, and a read that fails began up to 10 s before.
 const OUTAGE: Duration = Duration::from_secs(40);
+/// A longer read is logged, as a kill may cut it off before its deadline shows that it is stuck.
+const SLOW_READ: Duration = Duration::from_secs(3);
 
 impl Soak {
     /// Runs until something fails.
@@ -70,17 +72,17 @@ impl Soak {
                 continue;
             };
             let (acknowledged, began) = (self.acknowledged.get(), Instant::now());
-            match async { Audit::take(&mut Session::connect(&address).await?).await }.await {
+            let outcome = async { Audit::take(&mut Session::connect(&address).await?).await }.await;
+            if began.elapsed() > SLOW_READ {
+                self.log(format_args!("a read took {:.1?}", began.elapsed()));
+            }
+            match outcome {
                 Ok(audit) => {
                     audit.transfers(acknowledged)?;
                     self.count("right answers");
                 }
                 Err(error) if error.is::<StatementError>() => {
-                    self.log(format_args!(
-                        "a read failed after {:.1?}: {}",
-                        began.elapsed(),
-                        error.root_cause()
-                    ));
+                    self.log(format_args!("a read failed: {}", error.root_cause()));
                     let is_near = |outage| self.started.elapsed() < outage + OUTAGE;
                     self.count(match self.last_outage.get().is_some_and(is_near) {
                         true => "reads that failed soon after a TiKV or PD was killed",
