@@ -6,8 +6,9 @@
 use std::borrow::Cow;
 
 use crate::error::bail;
+use crate::schema::TypeCode;
 use crate::wire::{Put, Take, float_from_sortable, float_to_sortable, int_from_sortable, int_to_sortable};
-use crate::{Result, decimal, key};
+use crate::{Result, decimal, json, key};
 
 const NULL: u8 = 0;
 const SORTABLE_BYTES: u8 = 1;
@@ -85,7 +86,25 @@ impl<'a> Datum<'a> {
         }
     }
 
-    /// Appends the form that v1 rows use.
+    /// Appends the form that v1 rows use for a value of this type.
+    pub(crate) fn put_cell(&self, of: TypeCode, out: &mut Vec<u8>) {
+        match (self, of) {
+            (Self::Bytes(document), TypeCode::JSON) => out.extend([JSON].iter().chain(&**document)),
+            (Self::Bytes(floats), TypeCode::VECTOR) => out.extend([VECTOR].iter().chain(&**floats)),
+            _ => self.put_short(out),
+        }
+    }
+
+    /// Appends the form that keys use for a value of this type.
+    pub(crate) fn put_key_part(&self, of: TypeCode, out: &mut Vec<u8>) {
+        let start = out.len();
+        self.put_sortable(out);
+        if of == TypeCode::TIME && out[start] == SORTABLE_INT {
+            out[start] = DURATION;
+        }
+    }
+
+    /// Appends the shortest form.
     pub fn put_short(&self, out: &mut Vec<u8>) {
         match self {
             Self::Int(value) => {
@@ -113,26 +132,8 @@ fn take_whole<'a>(input: &mut &'a [u8], skip: fn(&mut &[u8]) -> Result<()>) -> R
 }
 
 fn skip_json(input: &mut &[u8]) -> Result<()> {
-    let len = match input.byte()? {
-        // An object or array: a count, then a size that includes both words.
-        1 | 3 => {
-            let mut header = *input;
-            header.u32_le()?;
-            header.u32_le()? as usize
-        }
-        // null, true or false.
-        4 => 1,
-        // Numbers and dates.
-        9..=11 | 14..=16 => 8,
-        // A string.
-        12 => input.length()?,
-        // An opaque value, after its MySQL type.
-        13 => input.byte().and_then(|_| input.length())?,
-        // A duration and its precision.
-        17 => 12,
-        other => bail!("unknown JSON type code {other}"),
-    };
-    input.bytes(len).map(drop)
+    let code = input.byte()?;
+    input.bytes(json::body_len(code, input)?).map(drop)
 }
 
 fn skip_vector(input: &mut &[u8]) -> Result<()> {

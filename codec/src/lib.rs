@@ -11,6 +11,7 @@ pub mod collation;
 pub mod datum;
 mod decimal;
 mod error;
+pub mod json;
 pub mod key;
 pub mod mvcc;
 pub mod read_index;

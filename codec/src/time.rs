@@ -2,7 +2,8 @@
 //!
 //! A DATE is stored as days since 1970, a DATETIME or TIMESTAMP as microseconds. MySQL also allows values
 //! that are on no calendar, such as `0000-00-00` and `2027-04-31`. Those are stored as codes below
-//! [`INVALID_BELOW`] that keep every field, so they replicate like any other value.
+//! [`INVALID_BELOW`] that keep every field, so they replicate like any other value. A TIME is stored as
+//! microseconds too, which is all that TiDB uses of its nanoseconds.
 
 use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, NaiveTime, Timelike};
 
@@ -12,8 +13,10 @@ use crate::error::{ensure, error};
 /// A stored date or time below this is a code for one that no Arrow type can hold.
 pub const INVALID_BELOW: i64 = -(1 << 62);
 
-pub(crate) const MICROS_PER_DAY: i64 = 86_400_000_000;
+pub(crate) const NANOS_PER_MICRO: i64 = 1000;
+const MICROS_PER_DAY: i64 = 86_400_000_000;
 const MICROS_PER_SECOND: u32 = 1_000_000;
+const MAX_HOURS: i64 = 838;
 const MAX_YEAR: u32 = 9999;
 
 /// The fields of a date and time, which need not be on the calendar.
@@ -38,6 +41,28 @@ impl Fields {
         Ok(Self { year, month, day, hour: bits(36, 5), minute: bits(30, 6), second: bits(24, 6), micros })
     }
 
+    /// Reads the layout that JSON uses.
+    pub fn from_core(core: u64) -> Self {
+        let bits = |shift: u32, width: u32| (core >> shift & ((1 << width) - 1)) as u32;
+        let (year, month, day) = (bits(50, 14), bits(46, 4), bits(41, 5));
+        Self {
+            year,
+            month,
+            day,
+            hour: bits(36, 5),
+            minute: bits(30, 6),
+            second: bits(24, 6),
+            micros: bits(4, 20),
+        }
+    }
+
+    /// `2020-05-20`, and if asked ` 20:53:05.250000`.
+    pub fn text(self, with_time: bool) -> String {
+        let Self { year, month, day, hour, minute, second, micros } = self;
+        let date = format!("{year:04}-{month:02}-{day:02}");
+        if with_time { format!("{date} {hour:02}:{minute:02}:{second:02}.{micros:06}") } else { date }
+    }
+
     pub fn pack(self) -> u64 {
         let date = u64::from((self.year * 13 + self.month) << 5 | self.day);
         let time = u64::from(self.hour << 12 | self.minute << 6 | self.second);
@@ -60,7 +85,13 @@ impl Fields {
         })
     }
 
-    pub fn from_micros(micros: i64) -> Result<Self> {
+    /// The inverse of [`Self::stored_days`] or [`Self::stored_micros`].
+    pub fn from_stored(stored: i64, is_date: bool) -> Result<Self> {
+        if stored < INVALID_BELOW {
+            let code = (stored - i64::MIN).cast_unsigned();
+            return Self::unpack(code >> 20 << 24 | code & ((1 << 20) - 1));
+        }
+        let micros = if is_date { stored.saturating_mul(MICROS_PER_DAY) } else { stored };
         let time = DateTime::from_timestamp_micros(micros)
             .map(|time| time.naive_utc())
             .filter(|time| (0..=MAX_YEAR.cast_signed()).contains(&time.year()))
@@ -106,13 +137,38 @@ impl Fields {
     }
 }
 
-/// Reads a TIME such as `-838:59:59.5` as nanoseconds.
-pub(crate) fn parse_duration(text: &str) -> Option<i64> {
+/// The stored form of `2020-05-20` in a DATE column, or else of `2020-05-20 20:53:05.25`, on the calendar or not.
+pub fn parse_stored(text: &str, is_date: bool) -> Option<i64> {
+    Fields::parse(text).map(if is_date { Fields::stored_days } else { Fields::stored_micros })
+}
+
+/// The inverse of [`parse_stored`].
+pub fn stored_text(stored: i64, is_date: bool) -> Result<String> {
+    Ok(Fields::from_stored(stored, is_date)?.text(!is_date))
+}
+
+/// Writes a TIME's microseconds as `-838:59:59.500000`.
+pub fn duration_text(micros: i64) -> String {
+    let (sign, micros) = (if micros < 0 { "-" } else { "" }, micros.unsigned_abs());
+    let (seconds, fraction) = (micros / u64::from(MICROS_PER_SECOND), micros % u64::from(MICROS_PER_SECOND));
+    format!("{sign}{:02}:{:02}:{:02}.{fraction:06}", seconds / 3600, seconds / 60 % 60, seconds % 60)
+}
+
+/// Reads a TIME such as `-838:59:59.5` as microseconds.
+pub fn parse_duration(text: &str) -> Option<i64> {
     let (sign, clock) = text.strip_prefix('-').map_or((1, text), |clock| (-1, clock));
     let [hours, minutes, seconds, micros] = parse_clock(clock)?.map(i64::from);
-    (((hours * 60 + minutes) * 60 + seconds) * sign)
-        .checked_mul(1_000_000_000)?
-        .checked_add(micros * 1000 * sign)
+    (hours <= MAX_HOURS).then(|| (((hours * 60 + minutes) * 60 + seconds) * 1_000_000 + micros) * sign)
+}
+
+/// A YEAR that may be given as two digits. Zero is 2000 only as short text.
+pub fn full_year(year: i64, is_short_text: bool) -> i64 {
+    match year {
+        0 if !is_short_text => 0,
+        0..70 => year + 2000,
+        70..100 => year + 1900,
+        _ => year,
+    }
 }
 
 /// Hours, minutes, seconds and microseconds.

@@ -37,6 +37,7 @@ impl Value {
             DataType::UInt64 => integer::<UInt64Type>(array, row),
             DataType::Date32 => integer::<Date32Type>(array, row),
             DataType::Timestamp(TimeUnit::Microsecond, _) => integer::<TimestampMicrosecondType>(array, row),
+            DataType::Duration(TimeUnit::Microsecond) => integer::<DurationMicrosecondType>(array, row),
             DataType::Decimal128(..) => integer::<Decimal128Type>(array, row),
             DataType::Decimal256(..) => Value::wide(array.as_primitive::<Decimal256Type>().value(row)),
             DataType::Float32 => Value::float(array.as_primitive::<Float32Type>().value(row).into()),

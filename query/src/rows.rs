@@ -3,27 +3,71 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::error::ArrowError;
 use tideline_codec::row::{RowDecoder, RowError, RowLayout};
-use tideline_codec::schema::{ColumnInfo, TableInfo};
+use tideline_codec::schema::{ColumnInfo, FieldType, TableInfo};
 use tideline_columnar::ColumnId;
-use tideline_columnar::scan::ColumnRead;
+use tideline_columnar::scan::{ColumnRead, Translation};
 
 use crate::Error;
 
 /// The metadata key of a field that cannot be read. Its value says why.
 const UNREADABLE: &str = "tideline.unreadable";
+/// The metadata key of a column's type, in the JSON that TiDB's schema has for it.
+const MYSQL_TYPE: &str = "tideline.type";
 
 /// The public columns in their shown types, with names in lower case. One that has no shown type keeps its
 /// place, so that `SELECT *` is refused rather than short of a column.
 pub(crate) fn schema(table: &TableInfo) -> SchemaRef {
     let field = |column: &ColumnInfo| match column.shown_type() {
-        Some(shown) => Field::new(&column.name.lower, shown, column.is_nullable()),
+        Some(shown) => Field::new(&column.name.lower, shown, column.is_nullable())
+            .with_metadata(HashMap::from([(MYSQL_TYPE.into(), to_json(&column.field_type))])),
         None => Field::new(&column.name.lower, DataType::Null, true)
             .with_metadata(HashMap::from([(UNREADABLE.into(), unreadable(table, column).message)])),
     };
     Arc::new(Schema::new(table.public_columns().map(field).collect::<Vec<_>>()))
+}
+
+/// The MySQL type of a table's column, with its collation and an ENUM's or a SET's elements.
+pub fn mysql_type(field: &Field) -> Option<FieldType> {
+    serde_json::from_str(field.metadata().get(MYSQL_TYPE)?).ok()
+}
+
+fn to_json(field: &FieldType) -> String {
+    serde_json::to_string(field).expect("a type has no map in it")
+}
+
+/// Shows an ENUM, a SET, JSON or a VECTOR.
+#[derive(Debug)]
+struct ByType {
+    column: ColumnInfo,
+    key: Arc<str>,
+}
+
+impl Translation for ByType {
+    fn stored_type(&self) -> DataType {
+        self.column.stored_type()
+    }
+
+    fn key(&self) -> Arc<str> {
+        self.key.clone()
+    }
+
+    fn apply(&self, stored: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+        self.column.field_type.translate(stored)
+    }
+
+    fn reach(&self) -> Option<i128> {
+        None
+    }
+}
+
+fn translation(column: &ColumnInfo) -> Option<Arc<dyn Translation>> {
+    let by_type =
+        || Arc::new(ByType { column: column.clone(), key: to_json(&column.field_type).into() }) as _;
+    column.field_type.is_translated().then(by_type)
 }
 
 /// Refuses a field of [`schema`] that has no shown type.
@@ -34,7 +78,7 @@ pub(crate) fn readable(field: &Field) -> Result<(), Error> {
 fn unreadable(table: &TableInfo, column: &ColumnInfo) -> Error {
     let kind = if column.is_virtual() { "virtual".into() } else { column.field_type.code.to_string() };
     let (table, column) = (&table.name, &column.name);
-    Error::unsupported(format!("column {table}.{column} cannot be read yet, as it is {kind}; leave it out"))
+    Error::unsupported(format!("column {table}.{column} cannot be read, as it is {kind}; leave it out"))
 }
 
 /// Some columns of a table, and how each is read.
@@ -57,7 +101,10 @@ impl Columns {
                     table.name, column.name
                 ))
             })?;
-            Ok(ColumnRead { id: ColumnId(column.id), shown, fill })
+            Ok(ColumnRead {
+                translation: translation(column),
+                ..ColumnRead::new(ColumnId(column.id), shown, fill)
+            })
         };
         Ok(Self {
             table: table.name.original.clone(),

@@ -1,9 +1,10 @@
 //! From columns to rows, as TiDB writes them with new collations on.
 //!
-//! An encoder checks whole arrays when it is made, so encoding a row cannot fail.
+//! An encoder checks whole arrays when it is made, so encoding a row cannot fail. Each array is of its column's
+//! stored or shown type.
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BinaryViewArray, Decimal256Array, Float64Array, Int64Array, UInt64Array,
+    Array, ArrayRef, AsArray, BinaryArray, Decimal256Array, Float64Array, Int64Array, UInt64Array,
 };
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Decimal256Type, Int64Type};
@@ -14,7 +15,7 @@ use crate::datum::Datum;
 use crate::decimal::Shape;
 use crate::error::{ensure, error};
 use crate::schema::{ColumnInfo, FieldType, HandleKind, Storage, TableInfo, TypeCode};
-use crate::time::{Fields, MICROS_PER_DAY};
+use crate::time::{Fields, NANOS_PER_MICRO};
 use crate::{Error, Result, key};
 
 /// A common handle is padded to this, so that it is never taken for an integer handle.
@@ -44,11 +45,15 @@ pub struct RowEncoder {
 }
 
 impl RowEncoder {
-    /// Takes one array of the shown type for each public column, in the table's order.
+    /// Takes one array for each of [`TableInfo::written_columns`].
     pub fn new(table: &TableInfo, arrays: &[ArrayRef], format: RowFormat) -> Result<Self> {
         let handle = table.handle_kind()?;
-        let mut columns = pair(table.public_columns(), arrays)?
-            .filter(|(column, _)| !handle.columns().contains(column) || needs_copy(&column.field_type))
+        let mut columns = pair(table.written_columns(), arrays)?
+            .filter(|(column, _)| {
+                !handle.columns().contains(column)
+                    || needs_copy(&column.field_type)
+                    || key_prefix(table, column).is_some()
+            })
             .map(|(column, array)| Source::new(column, array))
             .collect::<Result<Vec<_>>>()?;
         ensure!(columns.len() <= u16::MAX.into(), "table {} has too many columns", table.name);
@@ -64,7 +69,8 @@ impl RowEncoder {
             match self.format {
                 _ if column.omits_null && matches!(datum, Datum::Null) => {}
                 RowFormat::V1 => {
-                    [Datum::Int(column.id.into()), datum].iter().for_each(|datum| datum.put_short(out))
+                    Datum::Int(column.id.into()).put_short(out);
+                    datum.put_cell(column.code, out);
                 }
                 RowFormat::V2 => self.builder.push(column.id, &datum),
             }
@@ -80,13 +86,12 @@ impl RowEncoder {
 /// Encodes the handles of a batch of rows of a clustered table.
 pub struct HandleEncoder {
     is_common: bool,
-    /// Each key column, and whether its trailing spaces are dropped.
-    columns: Vec<(Source, bool)>,
+    columns: Vec<Source>,
     decimal: Vec<u8>,
 }
 
 impl HandleEncoder {
-    /// Takes one array of the shown type for each of [`HandleKind::columns`], in that order.
+    /// Takes one array for each of [`HandleKind::columns`], in that order.
     pub fn new(table: &TableInfo, arrays: &[ArrayRef]) -> Result<Self> {
         let handle = table.handle_kind()?;
         ensure!(
@@ -94,14 +99,13 @@ impl HandleEncoder {
             "the handles of table {} are not made of its columns",
             table.name
         );
-        let mut parts = table.primary_index().into_iter().flat_map(|index| &index.columns);
-        ensure!(parts.all(|part| part.length < 0), "a primary key on a prefix cannot be encoded");
         let columns = pair(handle.columns().iter().copied(), arrays)?.map(|(column, array)| {
-            let collation = column.field_type.collation.as_str();
-            let trims = column.field_type.is_text() && collation != NO_PAD_COLLATION;
-            ensure!(!trims || PAD_COLLATIONS.contains(&collation), "a key in {collation} cannot be encoded");
             ensure!(array.null_count() == 0, "key column {} holds NULL", column.name);
-            Ok((Source::new(column, array)?, trims))
+            let mut source = Source::new(column, array)?;
+            if let Flat::Bytes(strings) = &mut source.values {
+                *strings = sort_keys(&column.field_type, key_prefix(table, column), strings)?;
+            }
+            Ok(source)
         });
         let is_common = matches!(handle, HandleKind::Common(_));
         Ok(Self { is_common, columns: columns.collect::<Result<_>>()?, decimal: Vec::new() })
@@ -110,21 +114,40 @@ impl HandleEncoder {
     /// Appends the handle of one row. Panics if the arrays have no such row.
     pub fn encode_into(&mut self, row: usize, out: &mut Vec<u8>) {
         let start = out.len();
-        for (column, trims) in &self.columns {
+        for column in &self.columns {
             match column.datum(row, &mut self.decimal) {
                 Datum::Int(value) if !self.is_common => out.extend(key::int_handle(value)),
                 Datum::Uint(value) if !self.is_common => out.extend(key::int_handle(value.cast_signed())),
-                Datum::Bytes(text) if *trims => {
-                    let len = text.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1);
-                    Datum::Bytes(text[..len].into()).put_sortable(out);
-                }
-                datum => datum.put_sortable(out),
+                datum => datum.put_key_part(column.code, out),
             }
         }
         if self.is_common {
             out.resize(out.len().max(start + MIN_COMMON_HANDLE_BYTES), 0);
         }
     }
+}
+
+/// How many characters of a column the primary key holds, unless it holds all.
+fn key_prefix(table: &TableInfo, column: &ColumnInfo) -> Option<usize> {
+    let part = table.primary_index()?.columns.iter().find(|part| part.name.lower == column.name.lower)?;
+    part.length.try_into().ok()
+}
+
+/// What a key holds of each string.
+fn sort_keys(field: &FieldType, prefix: Option<usize>, strings: &BinaryArray) -> Result<BinaryArray> {
+    let collation = field.collation.as_str();
+    let trims = field.is_text() && collation != NO_PAD_COLLATION;
+    ensure!(!trims || PAD_COLLATIONS.contains(&collation), "a key in {collation} cannot be encoded");
+    let counts_chars = field.charset.starts_with("utf8");
+    let key = |string: &[u8]| {
+        let mut starts = (0..string.len()).filter(|&at| !counts_chars || string[at] & 0xc0 != 0x80);
+        let mut key = &string[..prefix.and_then(|prefix| starts.nth(prefix)).unwrap_or(string.len())];
+        while let (true, [rest @ .., b' ']) = (trims, key) {
+            key = rest;
+        }
+        key.to_vec()
+    };
+    Ok(strings.iter().map(|string| string.map(key)).collect())
 }
 
 /// Whether a key column's value cannot be told from its sort key, so that the row holds it too.
@@ -148,6 +171,7 @@ fn pair<'a>(
 /// One column's values, flattened to what datums hold.
 struct Source {
     id: u32,
+    code: TypeCode,
     /// TiDB leaves a NULL out when a reader would take the column's absence for NULL anyway.
     omits_null: bool,
     values: Flat,
@@ -158,20 +182,22 @@ enum Flat {
     Uint(UInt64Array),
     Float(Float64Array),
     Decimal(Shape, Decimal256Array),
-    Bytes(BinaryViewArray),
+    Bytes(BinaryArray),
 }
 
 impl Source {
     fn new(column: &ColumnInfo, array: &ArrayRef) -> Result<Self> {
         let name = &column.name;
-        let of_shown_type = column.shown_type().as_ref() == Some(array.data_type());
-        ensure!(of_shown_type, "column {name} cannot be written from {}", array.data_type());
-        ensure!(column.is_nullable() || array.null_count() == 0, "column {name} cannot be NULL");
+        let blame = |error: Error| error.within(format_args!("column {name}"));
+        let is_stored = *array.data_type() == column.stored_type();
+        let stored = if is_stored { array.clone() } else { column.field_type.store(array).map_err(blame)? };
+        let takes_null = column.is_nullable() && !column.field_type.has(FieldType::PREVENT_NULL);
+        ensure!(takes_null || array.null_count() == 0, "column {name} cannot be NULL");
         Ok(Self {
             id: column.id.try_into().map_err(|_| error!("column {name} has the id {}", column.id))?,
             omits_null: column.default.is_none() && column.origin_default.is_none(),
-            values: Flat::new(column.field_type.storage(), array)
-                .map_err(|error| error.within(format_args!("column {name}")))?,
+            code: column.field_type.code,
+            values: Flat::new(column.field_type.storage(), &stored).map_err(blame)?,
         })
     }
 
@@ -195,33 +221,35 @@ impl Source {
 impl Flat {
     fn new(storage: Storage, array: &ArrayRef) -> Result<Self> {
         let from_arrow = |error: ArrowError| error!("{error}");
-        let widen = |to: DataType| cast(array, &to).map_err(from_arrow);
-        let pack = |unit_micros: i64| {
-            let pack_one =
-                |value: i64| Fields::from_micros(value.saturating_mul(unit_micros)).map(Fields::pack);
-            widen(DataType::Int64)?
-                .as_primitive::<Int64Type>()
-                .try_unary::<_, _, Error>(pack_one)
-                .map(Self::Uint)
+        let pack = |is_date: bool| {
+            let pack_one = |stored: i64| Fields::from_stored(stored, is_date).map(Fields::pack);
+            array.as_primitive::<Int64Type>().try_unary::<_, _, Error>(pack_one).map(Self::Uint)
         };
         Ok(match storage {
-            Storage::Signed => Self::Int(widen(DataType::Int64)?.as_primitive().clone()),
-            Storage::Unsigned => Self::Uint(widen(DataType::UInt64)?.as_primitive().clone()),
+            Storage::Signed => Self::Int(array.as_primitive().clone()),
+            Storage::Unsigned => Self::Uint(array.as_primitive().clone()),
             Storage::Float => {
-                let values: Float64Array = widen(DataType::Float64)?.as_primitive().clone();
+                let values: Float64Array = array.as_primitive().clone();
                 ensure!(values.iter().flatten().all(f64::is_finite), "a float is infinite or not a number");
                 Self::Float(values)
             }
             Storage::Decimal(shape) => {
-                let wide = widen(DataType::Decimal256(shape.precision, shape.scale.cast_signed()))?;
+                let wide = cast(array, &DataType::Decimal256(shape.precision, shape.scale.cast_signed()))
+                    .map_err(from_arrow)?;
                 let values = wide.as_primitive::<Decimal256Type>();
                 ensure!(values.null_count() == array.null_count(), "a decimal has too many digits");
                 values.validate_decimal_precision(shape.precision).map_err(from_arrow)?;
                 Self::Decimal(shape, values.clone())
             }
-            Storage::Days => pack(MICROS_PER_DAY)?,
-            Storage::Micros => pack(1)?,
-            Storage::Bytes => Self::Bytes(widen(DataType::BinaryView)?.as_binary_view().clone()),
+            Storage::Days => pack(true)?,
+            Storage::Micros => pack(false)?,
+            Storage::Duration => {
+                let nanos = |micros: i64| {
+                    micros.checked_mul(NANOS_PER_MICRO).ok_or_else(|| error!("a TIME is too long"))
+                };
+                Self::Int(array.as_primitive::<Int64Type>().try_unary(nanos)?)
+            }
+            Storage::Bytes => Self::Bytes(array.as_binary().clone()),
         })
     }
 }

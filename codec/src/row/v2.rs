@@ -67,7 +67,7 @@ fn little_endian<const N: usize>(bytes: &[u8; N]) -> u32 {
 #[inline(always)]
 pub fn read_cell(storage: Storage, cell: &[u8]) -> Result<Datum<'_>> {
     Ok(match storage {
-        Storage::Signed => {
+        Storage::Signed | Storage::Duration => {
             let bits = read_unsigned(cell)?;
             let spare = 64 - 8 * cell.len();
             Datum::Int((bits << spare).cast_signed() >> spare)

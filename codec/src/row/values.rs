@@ -15,7 +15,7 @@ use crate::datum::Datum;
 use crate::decimal::Shape;
 use crate::error::{bail, error};
 use crate::schema::Storage;
-use crate::time::Fields;
+use crate::time::{Fields, NANOS_PER_MICRO};
 
 pub enum Values {
     Signed(Vec<i64>),
@@ -25,6 +25,7 @@ pub enum Values {
     Decimal256(Shape, Vec<i256>),
     Days(Vec<i64>),
     Micros(Vec<i64>),
+    Duration(Vec<i64>),
     Bytes { offsets: Vec<i32>, data: Vec<u8> },
 }
 
@@ -40,6 +41,7 @@ impl Values {
             Storage::Decimal(shape) => Self::Decimal256(shape, Vec::new()),
             Storage::Days => Self::Days(Vec::new()),
             Storage::Micros => Self::Micros(Vec::new()),
+            Storage::Duration => Self::Duration(Vec::new()),
             Storage::Bytes => Self::Bytes { offsets: vec![0], data: Vec::new() },
         }
     }
@@ -63,6 +65,7 @@ impl Values {
             (Self::Micros(values), &Datum::Uint(packed)) => {
                 values.push(Fields::unpack(packed)?.stored_micros())
             }
+            (Self::Duration(values), &Datum::Int(nanos)) => values.push(nanos / NANOS_PER_MICRO),
             (Self::Bytes { offsets, data }, Datum::Bytes(bytes)) => {
                 let end = i32::try_from(data.len() + bytes.len());
                 offsets.push(end.map_err(|_| error!("one batch of strings exceeds 2 GiB"))?);
@@ -76,7 +79,9 @@ impl Values {
     /// Cuts back to `len` values, or adds placeholders for NULLs up to it.
     pub fn resize(&mut self, len: usize) {
         match self {
-            Self::Signed(values) | Self::Days(values) | Self::Micros(values) => values.resize(len, 0),
+            Self::Signed(values) | Self::Days(values) | Self::Micros(values) | Self::Duration(values) => {
+                values.resize(len, 0)
+            }
             Self::Unsigned(values) => values.resize(len, 0),
             Self::Float(values) => values.resize(len, 0.0),
             Self::Decimal128(_, values) => values.resize(len, 0),
@@ -91,7 +96,7 @@ impl Values {
     pub fn finish(self, nulls: Option<NullBuffer>) -> ArrayRef {
         let decimal = |shape| Storage::Decimal(shape).arrow_type();
         match self {
-            Self::Signed(values) | Self::Days(values) | Self::Micros(values) => {
+            Self::Signed(values) | Self::Days(values) | Self::Micros(values) | Self::Duration(values) => {
                 primitive::<Int64Type>(values, nulls, DataType::Int64)
             }
             Self::Unsigned(values) => primitive::<UInt64Type>(values, nulls, DataType::UInt64),

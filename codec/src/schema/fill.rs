@@ -9,13 +9,14 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::Value;
 
-use super::{ColumnInfo, FieldType, Storage, TypeCode};
+use super::{ColumnInfo, FieldType, Storage, TypeCode, parse_vector};
 use crate::Result;
 use crate::datum::Datum;
 use crate::decimal::{self, Shape};
 use crate::error::{ensure, error};
+use crate::json::Json;
 use crate::row::Values;
-use crate::time::{Fields, parse_duration};
+use crate::time::{Fields, NANOS_PER_MICRO, full_year, parse_duration};
 
 const MAX_CHAR_BYTES: i64 = 255;
 const JSON_NULL: &[u8] = &[4, 0];
@@ -60,16 +61,12 @@ fn parse<'a>(field: &FieldType, text: &str, decimal: &'a mut Vec<u8>) -> Option<
     let integer = || number(Shape { precision: 20, scale: 0 }).map(i256::as_i128);
     Some(match (field.code, field.storage()) {
         (TypeCode::BIT, _) => big_endian(text.as_bytes()).filter(|_| text.is_ascii())?,
-        (TypeCode::ENUM, _) => Datum::Uint(u64::from(element(field, text)?) + 1),
-        (TypeCode::SET, _) => {
-            let mut names = text.split(',').filter(|name| !name.is_empty());
-            Datum::Uint(
-                names.try_fold(0, |bits, name| Some(bits | 1u64.checked_shl(element(field, name)?)?))?,
-            )
-        }
-        (TypeCode::TIME, _) => Datum::Int(parse_duration(text)?),
+        (TypeCode::ENUM | TypeCode::SET, _) => Datum::Uint(field.number_of(text)?),
+        (TypeCode::YEAR, _) => Datum::Int(full_year(integer()?.try_into().ok()?, text.len() <= 2)),
         (TypeCode::FLOAT, _) => Datum::Float(text.parse::<f32>().ok()?.into()),
-        (TypeCode::JSON, _) if text == "null" => Datum::Bytes(JSON_NULL.into()),
+        (TypeCode::JSON, _) => Datum::Bytes(Json::parse(text).ok()?.encode().ok()?.into()),
+        (TypeCode::VECTOR, _) => Datum::Bytes(parse_vector(text).ok()?.into()),
+        (_, Storage::Duration) => Datum::Int(parse_duration(text)? * NANOS_PER_MICRO),
         (_, Storage::Signed) => Datum::Int(integer()?.try_into().ok()?),
         (_, Storage::Unsigned) => Datum::Uint(integer()?.try_into().ok()?),
         (_, Storage::Float) => Datum::Float(text.parse().ok()?),
@@ -85,6 +82,7 @@ fn zero<'a>(field: &FieldType, decimal: &'a mut Vec<u8>) -> Datum<'a> {
         (TypeCode::JSON, _) => Datum::Bytes(JSON_NULL.into()),
         (TypeCode::VECTOR, _) => Datum::Bytes(EMPTY_VECTOR.into()),
         (_, Storage::Signed | Storage::Unsigned | Storage::Days | Storage::Micros) => Datum::Uint(0),
+        (_, Storage::Duration) => Datum::Int(0),
         (_, Storage::Float) => Datum::Float(0.0),
         (_, Storage::Decimal(shape)) => decimal_datum(shape, i256::ZERO, decimal),
         (_, Storage::Bytes) => string(field, ""),
@@ -104,10 +102,6 @@ fn string(field: &FieldType, text: &str) -> Datum<'static> {
         bytes.resize(bytes.len().max(field.length.clamp(0, MAX_CHAR_BYTES) as usize), 0);
     }
     Datum::Bytes(bytes.into())
-}
-
-fn element(field: &FieldType, name: &str) -> Option<u32> {
-    field.elements.iter().position(|element| element == name)?.try_into().ok()
 }
 
 fn big_endian(bytes: &[u8]) -> Option<Datum<'static>> {

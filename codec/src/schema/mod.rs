@@ -4,14 +4,16 @@
 //! `null` and old releases leave fields out, so most fields have a default.
 
 mod fill;
+mod partition;
+mod shown;
 mod table;
 mod types;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-pub use table::{
-    ColumnInfo, HandleKind, IndexColumn, IndexInfo, Partition, PartitionInfo, ReplicaInfo, TableInfo,
-};
+pub use partition::{Partition, PartitionInfo, PartitionKind};
+pub use shown::parse_vector;
+pub use table::{ColumnInfo, HandleKind, IndexColumn, IndexInfo, ReplicaInfo, TableInfo, ViewInfo};
 pub(crate) use types::Storage;
 pub use types::{FieldType, TypeCode};
 
@@ -49,6 +51,16 @@ impl std::fmt::Display for Name {
 pub struct State(pub u8);
 
 impl State {
+    /// Not there yet, or no longer.
+    pub const NONE: Self = Self(0);
+    /// Writers only remove it.
+    pub const DELETE_ONLY: Self = Self(1);
+    /// Writers keep it up to date.
+    pub const WRITE_ONLY: Self = Self(2);
+    /// So does a job that fills it in for existing rows.
+    pub const WRITE_REORGANIZATION: Self = Self(3);
+    /// What it replaced is about to go.
+    pub const DELETE_REORGANIZATION: Self = Self(4);
     /// The only state that queries see.
     pub const PUBLIC: Self = Self(5);
 }

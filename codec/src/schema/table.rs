@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::types::{DEFAULT_CHARSET, DEFAULT_COLLATION};
-use super::{FieldType, Name, State, null_as_default};
+use super::{FieldType, Name, PartitionInfo, State, null_as_default};
 use crate::Result;
 use crate::error::{ensure, error};
 
@@ -51,7 +51,7 @@ pub struct TableInfo {
     /// What `SET TIFLASH REPLICA` asked for.
     pub tiflash_replica: Option<ReplicaInfo>,
     /// Present in a view.
-    pub view: Option<Value>,
+    pub view: Option<ViewInfo>,
     /// Present in a sequence.
     pub sequence: Option<Value>,
     /// Not 0 in a temporary table.
@@ -118,15 +118,37 @@ impl TableInfo {
 
     /// The ids that key the rows a query sees: the partitions', or else the table's own.
     pub fn physical_ids(&self) -> Vec<i64> {
-        match &self.partition {
-            Some(info) if info.enable => info.definitions.iter().map(|partition| partition.id).collect(),
-            _ => vec![self.id],
+        match self.partitioning() {
+            Some(info) => info.definitions.iter().map(|partition| partition.id).collect(),
+            None => vec![self.id],
         }
+    }
+
+    /// Those, and the ids of partitions on their way in or out, which may be written to as well.
+    pub fn written_ids(&self) -> Vec<i64> {
+        let changing =
+            self.partitioning().into_iter().flat_map(|info| info.adding.iter().chain(&info.dropping));
+        let mut ids = self.physical_ids();
+        ids.extend(changing.map(|partition| partition.id));
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
+    /// How its rows are partitioned, if they are.
+    pub fn partitioning(&self) -> Option<&PartitionInfo> {
+        self.partition.as_ref().filter(|info| info.enable)
     }
 
     /// The columns that queries see, in their order.
     pub fn public_columns(&self) -> impl Iterator<Item = &ColumnInfo> + Clone {
         self.columns.iter().filter(|column| column.state == State::PUBLIC && !column.hidden)
+    }
+
+    /// The columns that a new row holds: the public ones, and those on their way in or out, unless virtual.
+    pub fn written_columns(&self) -> impl Iterator<Item = &ColumnInfo> + Clone {
+        let states = [State::WRITE_ONLY, State::WRITE_REORGANIZATION, State::PUBLIC];
+        self.columns.iter().filter(move |column| states.contains(&column.state) && !column.is_virtual())
     }
 
     /// What its handles are made of. Fails if the document contradicts itself.
@@ -265,24 +287,13 @@ pub struct IndexColumn {
     pub length: i64,
 }
 
-/// How a table is partitioned.
+/// What a view stands for. The names of its columns are those of the table that holds this.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct PartitionInfo {
-    /// If not, the rows use the table's id after all.
-    pub enable: bool,
-    /// The partitions that queries see.
-    #[serde(deserialize_with = "null_as_default")]
-    pub definitions: Vec<Partition>,
-}
-
-/// One partition.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Partition {
-    /// The physical id of its rows.
-    pub id: i64,
-    /// Its name.
-    pub name: Name,
+pub struct ViewInfo {
+    /// The query. TiDB writes each table with its database, and `*` as the columns that it then meant.
+    #[serde(rename = "view_select")]
+    pub select: String,
 }
 
 /// The columnar copies that TiDB wants of a table.

@@ -11,9 +11,13 @@
 //! | DATE | Int64 days | Date32 |
 //! | DATETIME, TIMESTAMP | Int64 microseconds | Timestamp, with no zone or in UTC |
 //! | strings | Binary | Utf8View, or BinaryView for charset binary |
-//! | TIME, YEAR | Int64 | none |
-//! | BIT, ENUM, SET | UInt64 | none |
-//! | JSON, VECTOR, any other | Binary | none |
+//! | TIME | Int64 microseconds | Duration |
+//! | YEAR | Int64 | Int16 |
+//! | BIT | UInt64 | the same |
+//! | ENUM, SET | UInt64 | Utf8View |
+//! | JSON | Binary | Utf8View |
+//! | VECTOR | Binary | List of Float32 |
+//! | any other | Binary | none |
 
 use std::fmt;
 
@@ -89,13 +93,15 @@ impl FieldType {
     pub const PRIMARY_KEY: u64 = 2;
     /// The number is unsigned.
     pub const UNSIGNED: u64 = 32;
+    /// Set on the way to NOT NULL: no new NULL may be written, but old ones may still be there.
+    pub const PREVENT_NULL: u64 = 1 << 20;
     /// An insert that gives no value gets the next of a counter.
     pub const AUTO_INCREMENT: u64 = 512;
 
-    /// A nullable type of unspecified length. A string gets TiDB's default collation.
+    /// A nullable type of unspecified length. A string, ENUM or SET gets TiDB's default collation.
     pub fn new(code: TypeCode) -> Self {
         let binary = Self { code, length: -1, ..Self::default() }.binary();
-        if binary.is_string() {
+        if binary.is_string() || matches!(code, TypeCode::ENUM | TypeCode::SET) {
             Self { charset: DEFAULT_CHARSET.into(), collation: DEFAULT_COLLATION.into(), ..binary }
         } else {
             binary
@@ -153,7 +159,8 @@ impl FieldType {
         match self.code {
             _ if self.is_integer() && self.has(Self::UNSIGNED) => Storage::Unsigned,
             _ if self.is_integer() => Storage::Signed,
-            TypeCode::TIME | TypeCode::YEAR => Storage::Signed,
+            TypeCode::YEAR => Storage::Signed,
+            TypeCode::TIME => Storage::Duration,
             TypeCode::BIT | TypeCode::ENUM | TypeCode::SET => Storage::Unsigned,
             TypeCode::FLOAT | TypeCode::DOUBLE => Storage::Float,
             TypeCode::DECIMAL => {
@@ -166,7 +173,8 @@ impl FieldType {
         }
     }
 
-    pub(super) fn shown_type(&self) -> Option<DataType> {
+    /// The type that queries see, or `None` if the type is unknown.
+    pub fn shown_type(&self) -> Option<DataType> {
         let integer = |signed, unsigned| if self.has(Self::UNSIGNED) { unsigned } else { signed };
         Some(match self.code {
             TypeCode::TINYINT => integer(DataType::Int8, DataType::UInt8),
@@ -177,6 +185,11 @@ impl FieldType {
             TypeCode::DATE => DataType::Date32,
             TypeCode::DATETIME => DataType::Timestamp(TimeUnit::Microsecond, None),
             TypeCode::TIMESTAMP => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
+            TypeCode::TIME => DataType::Duration(TimeUnit::Microsecond),
+            TypeCode::YEAR => DataType::Int16,
+            TypeCode::BIT => DataType::UInt64,
+            TypeCode::ENUM | TypeCode::SET | TypeCode::JSON => DataType::Utf8View,
+            TypeCode::VECTOR => DataType::new_list(DataType::Float32, true),
             _ if self.is_text() => DataType::Utf8View,
             _ if self.is_string() => DataType::BinaryView,
             _ => return None,
@@ -193,13 +206,14 @@ pub(crate) enum Storage {
     Decimal(Shape),
     Days,
     Micros,
+    Duration,
     Bytes,
 }
 
 impl Storage {
     pub fn arrow_type(self) -> DataType {
         match self {
-            Self::Signed | Self::Days | Self::Micros => DataType::Int64,
+            Self::Signed | Self::Days | Self::Micros | Self::Duration => DataType::Int64,
             Self::Unsigned => DataType::UInt64,
             Self::Float => DataType::Float64,
             Self::Decimal(Shape { precision, scale }) if precision <= DECIMAL128_MAX_PRECISION => {

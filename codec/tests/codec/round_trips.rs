@@ -1,9 +1,9 @@
 //! What we write, we read back.
 
 use arrow::array::{Array, AsArray};
-use arrow::compute::cast;
 use arrow::datatypes::Int64Type;
 use rand::Rng;
+use tideline_codec::json::Json;
 use tideline_codec::key;
 use tideline_codec::mvcc::{Lock, Write};
 use tideline_codec::row::{RowDecoder, RowError, RowFormat, RowLayout};
@@ -72,7 +72,7 @@ fn rows_of_every_type_in_both_formats() {
             assert_eq!(decoded.len(), arrays.len());
             for ((column, array), decoded) in table.columns.iter().zip(&arrays).zip(decoded) {
                 assert_eq!((decoded.id, decoded.values.data_type()), (column.id, &column.stored_type()));
-                assert_eq!(&cast(&decoded.values.slice(0, 12), array.data_type()).unwrap(), array);
+                assert_eq!(&samples::show(column, &decoded.values.slice(0, 12)), array);
                 assert!(decoded.values.is_null(12));
                 let left_out = (0..12).filter(|&row| array.is_null(row) && column.default.is_none());
                 assert!(decoded.absent.iter().flat_map(|absent| absent.set_indices()).eq(left_out));
@@ -80,6 +80,30 @@ fn rows_of_every_type_in_both_formats() {
         }
         assert_eq!(serde_json::from_slice::<TableInfo>(&serde_json::to_vec(&table).unwrap()).unwrap(), table);
     });
+}
+
+#[test]
+fn json_in_both_forms_and_with_a_byte_changed() {
+    for_seeds(1000, |rng| {
+        let document = samples::json(rng, 4);
+        let mut binary = document.encode().unwrap();
+        assert_eq!(Json::decode(&binary).as_ref(), Ok(&document));
+        assert_eq!(Json::parse(&document.to_string()), Ok(document));
+        let at = rng.random_range(0..binary.len());
+        binary[at] = rng.random();
+        assert!(Json::decode(&binary).ok().is_none_or(|other| Json::parse(&other.to_string()).is_ok()));
+    });
+}
+
+#[test]
+fn json_prints_as_in_tidb() {
+    let text =
+        r#"{"bb":[1.0,1e15,-1E-16,0.000001,-0.0,18446744073709551616],"c":1,"a":"\u2028\b\u0001/","c":2}"#;
+    let printed = r#"{"a": "\u2028\b\u0001/", "bb": [1.0, 1e15, -1e-16, 0.000001, -0.0, 1.8446744073709552e19], "c": 2}"#;
+    assert_eq!(Json::parse(text).unwrap().to_string(), printed);
+    let nested = |depth| Json::parse(&("[".repeat(depth) + &"]".repeat(depth)));
+    assert!(nested(100).is_ok() && nested(101).is_err() && nested(100_000).is_err());
+    assert!(["", "1 2", "1e999", "{a: 1}"].iter().all(|text| Json::parse(text).is_err()));
 }
 
 #[test]

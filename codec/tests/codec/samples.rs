@@ -5,13 +5,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, BinaryViewArray, Decimal256Array, Float32Array, Int64Array, StringViewArray, UInt64Array,
+    ArrayRef, BinaryViewArray, Decimal256Array, Float32Array, Int64Array, ListArray, StringViewArray,
+    UInt64Array,
 };
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, i256};
+use arrow::datatypes::{DataType, Float32Type, i256};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
+use tideline_codec::json::Json;
 use tideline_codec::mvcc::{LastChange, Lock, LockKind, Write, WriteKind};
 use tideline_codec::row::{HandleEncoder, RowDecoder, RowEncoder, RowFormat, RowLayout};
 use tideline_codec::schema::{ColumnInfo, FieldType, HandleKind, TableInfo, TypeCode};
@@ -86,6 +88,28 @@ pub fn table(rng: &mut StdRng, rows: usize) -> (TableInfo, Vec<ArrayRef>) {
     (table, arrays)
 }
 
+const ELEMENTS: [&str; 3] = ["b", "é", "a"];
+
+pub fn json(rng: &mut StdRng, depth: u32) -> Json {
+    let text = |rng: &mut StdRng| String::from_utf8_lossy(&bytes(rng, 6)).into_owned();
+    let count = rng.random_range(0..4);
+    match rng.random_range(0..if depth == 0 { 6 } else { 9 }) {
+        0 => Json::Null,
+        1 => Json::Bool(rng.random()),
+        2 => Json::Integer(number(rng).into()),
+        3 => Json::Integer(rng.random::<i64>().into()),
+        4 => Json::Float(f64::from(rng.random::<i16>()) * 10f64.powi(rng.random_range(-25..25))),
+        5 => Json::String(text(rng)),
+        6 => Json::Array((0..count).map(|_| json(rng, depth - 1)).collect()),
+        _ => Json::Object((0..count).map(|_| (text(rng), json(rng, depth - 1))).collect()),
+    }
+}
+
+/// Stored values in their shown type.
+pub fn show(column: &ColumnInfo, stored: &ArrayRef) -> ArrayRef {
+    cast(&column.field_type.translate(stored).unwrap(), &column.shown_type().unwrap()).unwrap()
+}
+
 fn field_type(rng: &mut StdRng) -> FieldType {
     use TypeCode as T;
     let codes = [
@@ -99,11 +123,19 @@ fn field_type(rng: &mut StdRng) -> FieldType {
         T::TIMESTAMP,
         T::VARCHAR,
         T::CHAR,
+        T::TIME,
+        T::YEAR,
+        T::BIT,
+        T::ENUM,
+        T::SET,
+        T::JSON,
+        T::VECTOR,
     ];
     let field = FieldType::new(*codes.choose(rng).unwrap());
     let precision = rng.random_range(1..=65);
     match field.code {
         T::DECIMAL => field.sized(precision, rng.random_range(0..=precision.min(30))),
+        T::ENUM | T::SET => FieldType { elements: ELEMENTS.map(String::from).into(), ..field },
         T::VARCHAR if rng.random() => field.binary(),
         _ if field.is_integer() && rng.random() => field.with(FieldType::UNSIGNED),
         _ => field,
@@ -143,6 +175,23 @@ fn array(rng: &mut StdRng, column: &ColumnInfo, rows: usize) -> ArrayRef {
         DataType::Timestamp(..) => {
             Arc::new(values::<Int64Array, _>(rng, of, |rng| rng.random_range(-(1 << 55)..1 << 57)))
         }
+        DataType::Duration(_) => Arc::new(values::<Int64Array, _>(rng, of, |rng| rng.random::<i64>() >> 23)),
+        DataType::Int16 => Arc::new(values::<Int64Array, _>(rng, of, |rng| rng.random_range(1901..=2155))),
+        DataType::List(_) => {
+            let floats = |rng: &mut StdRng| {
+                Vec::from_iter(bytes(rng, 5).into_iter().map(|byte| Some(f32::from(byte) / 7.0)))
+            };
+            Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(values::<Vec<_>, _>(
+                rng, of, floats,
+            )))
+        }
+        _ if field.code == TypeCode::JSON => {
+            Arc::new(values::<StringViewArray, _>(rng, of, |rng| json(rng, 3).to_string()))
+        }
+        _ if field.is_translated() => {
+            let names = [if field.code == TypeCode::SET { "b,a" } else { "b" }, "é", ""];
+            Arc::new(values::<StringViewArray, _>(rng, of, |rng| *names.choose(rng).unwrap()))
+        }
         DataType::BinaryView => Arc::new(values::<BinaryViewArray, _>(rng, of, |rng| bytes(rng, 20))),
         DataType::Utf8View => {
             let padding = if field.code == TypeCode::VARCHAR { "  " } else { "" };
@@ -150,7 +199,7 @@ fn array(rng: &mut StdRng, column: &ColumnInfo, rows: usize) -> ArrayRef {
                 |rng: &mut StdRng| "é".repeat(*[0, 1, 4, 9, 9, 9, 9, 40_000].choose(rng).unwrap()) + padding;
             Arc::new(values::<StringViewArray, _>(rng, of, text))
         }
-        _ if field.has(FieldType::UNSIGNED) => {
+        _ if shown.is_unsigned_integer() => {
             Arc::new(values::<UInt64Array, _>(rng, of, |rng| number(rng).wrapping_neg() >> spare_bits))
         }
         _ => Arc::new(values::<Int64Array, _>(rng, of, |rng| {

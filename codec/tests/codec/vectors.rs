@@ -7,18 +7,21 @@ use std::io::Write as _;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, StringArray};
+use arrow::array::{
+    ArrayRef, AsArray, DurationMicrosecondArray, ListArray, StringArray, StringViewArray, new_null_array,
+};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Int64Type};
+use arrow::datatypes::{DataType, Float32Type, Int64Type};
 use serde_json::{Value, json};
 use tideline_codec::datum::Datum;
+use tideline_codec::json::Json;
 use tideline_codec::key::{self, meta};
 use tideline_codec::mvcc::{Write, WriteKind};
 use tideline_codec::row::{DecodedColumn, RowFormat};
 use tideline_codec::schema::{ColumnInfo, DbInfo, FieldType, TableInfo, TypeCode};
-use tideline_codec::time::INVALID_BELOW;
+use tideline_codec::time::{INVALID_BELOW, stored_text};
 
-use crate::samples::{decoder, encode_rows};
+use crate::samples::{decoder, encode_rows, show};
 
 pub fn json_lines(path: &Path) -> Vec<Value> {
     fs::read_to_string(path).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
@@ -70,6 +73,23 @@ fn shown(column: &ColumnInfo, cell: &Value) -> Option<ArrayRef> {
         None => cell["value"].as_str().map(str::to_owned),
     };
     let (array, to) = (StringArray::from(vec![value.as_deref()]), column.shown_type()?);
+    match (&to, value.as_deref()) {
+        (DataType::Duration(_), Some(nanos)) => {
+            let micros = nanos.parse::<i64>().unwrap() / 1000;
+            return Some(Arc::new(DurationMicrosecondArray::from(vec![micros])));
+        }
+        (DataType::List(_), Some(list)) => {
+            let floats: Vec<Option<f32>> = serde_json::from_str(list).unwrap();
+            return Some(Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>([Some(floats)])));
+        }
+        (_, Some(document)) if column.field_type.code == TypeCode::JSON => {
+            let printed = Json::parse(document).unwrap().to_string();
+            assert_eq!(serde_json::from_str::<Value>(&printed).unwrap(), document.parse::<Value>().unwrap());
+            return Some(Arc::new(StringViewArray::from(vec![printed])));
+        }
+        (_, None) => return Some(new_null_array(&to, 1)),
+        _ => {}
+    }
     // Arrow knows named zones only with a zone database, and UTC needs none.
     let plain =
         if let DataType::Timestamp(unit, _) = to { DataType::Timestamp(unit, None) } else { to.clone() };
@@ -77,7 +97,7 @@ fn shown(column: &ColumnInfo, cell: &Value) -> Option<ArrayRef> {
     if plain != to {
         parsed = cast(&cast(&parsed, &DataType::Int64).unwrap(), &to).unwrap();
     }
-    (parsed.is_null(0) == value.is_none()).then_some(parsed)
+    parsed.is_valid(0).then_some(parsed)
 }
 
 fn check(column: &ColumnInfo, stored: Option<&ArrayRef>, cell: &Value) {
@@ -85,24 +105,15 @@ fn check(column: &ColumnInfo, stored: Option<&ArrayRef>, cell: &Value) {
         return assert_eq!(cell.get("value"), Some(&Value::Null), "{cell}");
     };
     assert_eq!(stored.data_type(), &column.stored_type());
-    let field = &column.field_type;
-    if let Some(expected) = shown(column, cell) {
-        return assert_eq!(&cast(stored, &column.shown_type().unwrap()).unwrap(), &expected, "{cell}");
+    match shown(column, cell) {
+        Some(expected) => assert_eq!(&show(column, stored), &expected, "{cell}"),
+        // No Arrow type holds it, but nothing of it is lost.
+        None => {
+            let code = stored.as_primitive::<Int64Type>().value(0);
+            assert!(code < INVALID_BELOW, "{cell}");
+            assert!(stored_text(code, false).unwrap().starts_with(text(&cell["value"])), "{cell}");
+        }
     }
-    let position = |name| field.elements.iter().position(|element| element == name).unwrap();
-    let number = match field.code {
-        TypeCode::DATETIME => {
-            return assert!(stored.as_primitive::<Int64Type>().value(0) < INVALID_BELOW, "{cell}");
-        }
-        // Opaque so far: the tests of cells and of JSON show that the bytes are kept.
-        TypeCode::JSON | TypeCode::VECTOR => return,
-        TypeCode::ENUM => (position(text(&cell["value"])) + 1).to_string(),
-        TypeCode::SET => {
-            text(&cell["value"]).split(',').map(|name| 1 << position(name)).sum::<u64>().to_string()
-        }
-        _ => text(&cell["value"]).to_owned(),
-    };
-    assert_eq!(cast(stored, &DataType::Utf8).unwrap().as_string::<i32>().value(0), number, "{cell}");
 }
 
 /// Decodes a row, and checks that encoding gives the same bytes where the row is in the form that we write.
@@ -234,11 +245,26 @@ fn times_and_cells() {
 }
 
 #[test]
-fn a_json_datum_ends_where_its_document_does() {
+fn json_binary() {
     for vector in vectors("json_binary").iter().filter(|vector| vector["error"] != true) {
         let document = [vec![vector["type_code"].as_u64().unwrap() as u8], bytes(&vector["hex"])].concat();
         let datum = [&[10], &document[..], b"next"].concat();
-        assert_eq!(Datum::take(&mut &datum[..]), Ok(Datum::Bytes(document.into())), "{vector}");
+        assert_eq!(Datum::take(&mut &datum[..]), Ok(Datum::Bytes((&document).into())), "{vector}");
+        let (decoded, expected) = (Json::decode(&document).unwrap(), text(&vector["text"]));
+        if document[0] >= 12 {
+            assert_eq!(decoded, Json::String(expected.into()));
+        } else {
+            // The vectors write a whole float as an integer, and TiDB no longer does.
+            let read = |text: &str| text.replace(".0,", ",").replace(".0]", "]").replace(".0}", "}");
+            match decoded {
+                Json::Float(number) => assert_eq!(Ok(number), expected.parse()),
+                _ => assert_eq!(read(&decoded.to_string()), expected),
+            }
+        }
+        if document[0] <= 12 {
+            let again = Json::parse(&decoded.to_string()).unwrap().encode().unwrap();
+            assert_eq!(hex::encode(again), hex::encode(document), "{vector}");
+        }
     }
 }
 

@@ -239,20 +239,12 @@ impl Run {
         Ok(start..gallop(start..info.rows, |row| range.ends_after(handles.value(row))))
     }
 
-    /// A column in its stored type, with absent values filled in. It bypasses the cache.
-    pub fn filled(&self, number: usize, reader: &Reader) -> Result<ArrayRef> {
-        let column = self.read_column(number, reader.read.id, &reader.stored)?;
-        reader.fill(&column.values, column.absent.as_ref())
-    }
-
     pub fn narrow(&self, number: usize, reader: &Reader) -> Result<Arc<Narrow>> {
         let stats = self.index()?.stats(number, reader.read.id);
         let address = (self.id(), number, Part::Values(reader.read.id, reader.form(&stats)));
         self.cache().get(&address, || {
-            let mut narrow = Narrow::new(&reader.round(self.filled(number, reader)?));
-            // Any NULLs that the statistics do not count belong to deletes.
-            narrow.nulls.take_if(|_| reader.shown_stats(stats).nulls == 0);
-            Ok(narrow)
+            let column = self.read_column(number, reader.read.id, &reader.in_files)?;
+            reader.narrow(&column.values, column.absent.as_ref(), Some(&stats))
         })
     }
 

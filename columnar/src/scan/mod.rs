@@ -37,8 +37,8 @@ pub use self::narrow::{Frame, Narrow, NarrowValues, Offsets, Strings};
 pub use self::pack::{Pack, Selection};
 use self::predicate::Verdict;
 pub use self::predicate::{Predicate, ValueSet};
-pub use self::read::ColumnRead;
 use self::read::Reader;
+pub use self::read::{ColumnRead, Translation};
 pub use self::view::{ColumnStatistics, Statistics, View};
 use self::visibility::{Source, Visibility};
 use crate::segment::Segment;
@@ -54,8 +54,8 @@ pub struct ScanSpec {
     pub read_ts: Timestamp,
     /// Only these handles.
     pub range: HandleRange,
-    /// Every column that is filtered on or taken from a pack. If the shown type of any cannot hold
-    /// a visible value in `range`, the scan fails, whether or not that row passes the filter.
+    /// Every column that is filtered on or taken from a pack. The scan fails on a value that the shown type
+    /// cannot hold, unless its row is ruled out without it or the column is [lenient](ColumnRead::lenient).
     pub columns: Vec<ColumnRead>,
     /// Conditions that must all hold.
     pub filter: Vec<Predicate>,
@@ -179,15 +179,11 @@ impl Scan {
         }
         let visible = || source.visible_rows(info, number, self.read_ts, visibility);
 
-        // Pruning comes after this check, as a value that cannot be shown cannot be compared either.
         let mut stats: Vec<Cow<ColumnStats>> = Vec::with_capacity(self.readers.len());
-        for reader in self.readers.iter() {
+        let mut suspects = Vec::new();
+        for (column, reader) in self.readers.iter().enumerate() {
             let stored = index.stats(number, reader.read.id);
-            if !reader.surely_holds(&stored) {
-                let rows = visible()?.unwrap_or_else(|| Mask::all(info.rows)).indices();
-                reader
-                    .check_rows(&source.run.filled(number, reader)?, rows.iter().map(|row| *row as usize))?;
-            }
+            suspects.extend(reader.may_fail(&stored).then_some(column));
             stats.push(reader.shown_stats(stored));
         }
         let mut undecided = Vec::new();
@@ -205,8 +201,20 @@ impl Scan {
         self.metrics.lock().count(visibility, !undecided.is_empty());
         let mut mask = visible()?;
         let column = |column: usize| source.run.narrow(number, &self.readers[column]);
+        let check =
+            |at: usize, rows: &Option<Mask>| self.readers[at].check_rows(&*column(at)?, rows.as_ref());
         for predicate in undecided {
-            predicate.retain(mask.get_or_insert_with(|| Mask::all(info.rows)), &column)?;
+            let candidates = if suspects.is_empty() { None } else { mask.clone() };
+            let checked = |at: usize| {
+                if suspects.contains(&at) {
+                    check(at, &candidates)?;
+                }
+                column(at)
+            };
+            predicate.retain(mask.get_or_insert_with(|| Mask::all(info.rows)), &checked)?;
+        }
+        if mask.as_ref().is_none_or(|mask| !mask.is_empty()) {
+            suspects.iter().try_for_each(|at| check(*at, &mask))?;
         }
         Ok(Pack::new(&source.run, number, &self.readers, info.rows, mask))
     }

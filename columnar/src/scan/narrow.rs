@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryViewArray, StringArray, StringViewArray};
-use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};
+use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow::compute::{max, min};
 use arrow::datatypes::*;
 use foldhash::HashMap;
@@ -24,6 +24,8 @@ pub struct Narrow {
     pub values: NarrowValues,
     /// Which rows are not NULL. `None` if no row that a scan can select is NULL.
     pub nulls: Option<NullBuffer>,
+    /// The rows that are NULL here only because the shown type cannot hold their value. `None` if none is.
+    pub(crate) invalid: Option<BooleanBuffer>,
 }
 
 /// The forms of a [`Narrow`] column.
@@ -42,7 +44,7 @@ pub enum NarrowValues {
     },
     /// Other strings, one for each row.
     Strings(Strings),
-    /// `Decimal256`s, and `Decimal128`s that lie more than 2^64 apart, as they are stored.
+    /// Lists, `Decimal256`s, and `Decimal128`s that lie more than 2^64 apart, as they are.
     Wide(ArrayRef),
 }
 
@@ -121,7 +123,7 @@ impl Strings {
         Strings { bytes, views }
     }
 
-    /// The strings. In a column shown as text, those of selected rows are valid UTF-8.
+    /// The strings. In a column shown as text, all but those of NULLs are valid UTF-8.
     pub fn bytes(&self) -> &BinaryArray {
         &self.bytes
     }
@@ -132,7 +134,7 @@ impl Strings {
 }
 
 impl Narrow {
-    /// Narrows an array of a stored type. Strings are copied, so a slice does not pin its parent.
+    /// Narrows an array of a stored type, or of lists. Strings are copied, so a slice does not pin its parent.
     pub(crate) fn new(stored: &ArrayRef) -> Narrow {
         let wide = || NarrowValues::Wide(stored.clone());
         let values = match stored.data_type() {
@@ -146,7 +148,11 @@ impl Narrow {
                 .unwrap_or_else(|| NarrowValues::Strings(Strings::new(detached(stored.as_binary())))),
             _ => wide(),
         };
-        Narrow { values, nulls: stored.nulls().filter(|nulls| nulls.null_count() > 0).cloned() }
+        Narrow {
+            values,
+            nulls: stored.nulls().filter(|nulls| nulls.null_count() > 0).cloned(),
+            invalid: None,
+        }
     }
 
     /// The memory that it holds.
@@ -158,7 +164,8 @@ impl Narrow {
             NarrowValues::Strings(strings) => strings.size(),
             NarrowValues::Wide(array) => array.get_buffer_memory_size(),
         };
-        values + self.nulls.as_ref().map_or(0, |nulls| nulls.buffer().capacity())
+        let masks = self.nulls.iter().map(NullBuffer::inner).chain(&self.invalid);
+        values + masks.map(|mask| mask.inner().capacity()).sum::<usize>()
     }
 }
 

@@ -132,7 +132,7 @@ pub fn batch(versions: &[Version]) -> Versions {
 
 pub fn read(column: usize, fill: Option<&Value>) -> ColumnRead {
     let fill = fill.map(|fill| stored(column, [Some(fill)].into_iter()));
-    ColumnRead { id: ColumnId(column as i64), shown: SHOWN[column].clone(), fill }
+    ColumnRead::new(ColumnId(column as i64), SHOWN[column].clone(), fill)
 }
 
 pub fn handle(number: u32) -> Vec<u8> {

@@ -107,7 +107,7 @@ fn the_cache_keeps_to_its_budget() {
 }
 
 #[test]
-fn a_value_that_cannot_be_shown_fails_just_the_scans_that_see_it() {
+fn a_value_that_cannot_be_shown_fails_just_the_scans_that_need_it() {
     let text = |bytes: &[u8]| Value::Bytes(bytes.to_vec());
     for (column, good, bad) in [
         (SMALL, Value::Integer(1), Value::Integer(1 << 15)),
@@ -128,8 +128,12 @@ fn a_value_that_cannot_be_shown_fails_just_the_scans_that_see_it() {
         assert_eq!(harness.scan(&ScanSpec { range: between(0, 2), ..spec(column, 2) }).unwrap().0.len(), 1);
         assert!(is_refused(harness.scan(&spec(column, 2))));
 
-        let prunes_all = vec![Predicate::Any(Vec::new())];
-        assert!(is_refused(harness.scan(&ScanSpec { filter: prunes_all, ..spec(column, 2) })));
+        let filtered = |predicate| ScanSpec { filter: vec![predicate], ..spec(column, 2) };
+        assert!(harness.scan(&filtered(Predicate::Any(Vec::new()))).unwrap().0.is_empty());
+        assert!(is_refused(harness.scan(&filtered(Predicate::compare(0, Comparison::Gt, good.clone())))));
+        let columns = vec![ColumnRead { lenient: true, ..read(column, None) }];
+        let nulls = ScanSpec { columns, ..filtered(Predicate::IsNull { column: 0, negated: false }) };
+        assert_eq!(harness.scan(&nulls).unwrap().0, [[None]]);
         let filled = |read_ts| ScanSpec { columns: vec![read(column, Some(&bad))], ..spec(column, read_ts) };
         assert!(harness.scan(&filled(3)).is_ok() && is_refused(harness.scan(&filled(4))));
     }
@@ -138,7 +142,7 @@ fn a_value_that_cannot_be_shown_fails_just_the_scans_that_see_it() {
 #[test]
 fn rows_from_elsewhere_are_shown_as_a_scan_would() {
     let fill: ArrayRef = Arc::new(Int64Array::from(vec![9]));
-    let read = ColumnRead { id: ColumnId(3), shown: DataType::Date32, fill: Some(fill) };
+    let read = ColumnRead::new(ColumnId(3), DataType::Date32, Some(fill));
     let stored: ArrayRef = Arc::new(Int64Array::from(vec![Some(-1), None, None]));
     let shown = read.show(&stored, Some(&BooleanBuffer::from(vec![false, true, false]))).unwrap();
     assert_eq!(shown.as_ref(), &Date32Array::from(vec![Some(-1), Some(9), None]));

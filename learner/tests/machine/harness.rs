@@ -228,10 +228,8 @@ pub fn harmless(envelope: RaftMessage) -> RaftMessage {
 
 /// The rows of a view in handle order, written as in the recordings' truth files.
 pub fn rows(view: &View, table: &TableInfo, read_ts: u64) -> Vec<Value> {
-    let read = |column: &ColumnInfo| ColumnRead {
-        id: ColumnId(column.id),
-        shown: column.shown_type().unwrap(),
-        fill: column.fill().unwrap(),
+    let read = |column: &ColumnInfo| {
+        ColumnRead::new(ColumnId(column.id), column.shown_type().unwrap(), column.fill().unwrap())
     };
     let columns = table.columns.iter().map(read).collect();
     let scan = view

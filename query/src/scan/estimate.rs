@@ -105,6 +105,9 @@ pub(crate) fn scalar(data_type: &DataType, value: i128) -> Option<ScalarValue> {
         DataType::Timestamp(TimeUnit::Microsecond, zone) => {
             ScalarValue::TimestampMicrosecond(Some(value.try_into().ok()?), zone.clone())
         }
+        DataType::Duration(TimeUnit::Microsecond) => {
+            ScalarValue::DurationMicrosecond(Some(value.try_into().ok()?))
+        }
         DataType::Decimal128(precision, scale) => ScalarValue::Decimal128(Some(value), *precision, *scale),
         DataType::Decimal256(precision, scale) => {
             ScalarValue::Decimal256(Some(i256::from_i128(value)), *precision, *scale)

@@ -120,11 +120,8 @@ fn compare(left: &Expr, operator: Operator, right: &Expr, schema: &Schema) -> Op
     let left = position(left)?;
     let data_type = schema.field(left).data_type();
     if let Some(right) = position(right) {
-        return (schema.field(right).data_type() == data_type).then_some(Predicate::Columns {
-            left,
-            comparison,
-            right,
-        });
+        return (schema.field(right).data_type() == data_type && !data_type.is_nested())
+            .then_some(Predicate::Columns { left, comparison, right });
     }
     match literal(right)? {
         null if null.is_null() => Some(NEVER),

@@ -16,7 +16,7 @@ use crate::{ErrorKind, ReadEngine, Write};
 
 const ROWS: i64 = 40_000;
 
-/// `Orders(Id, Total, Note)`, in two partitions by the parity of `Id`, and `odd(id, doc JSON, day DATE)`.
+/// `Orders(Id, Total, Note)`, in two partitions by the parity of `Id`, and `odd(id, doc GEOMETRY, day DATE)`.
 fn fixture(memory_limit: usize) -> Fixture {
     let mut fixture = Fixture::new(memory_limit);
     let column = |id, name, code| ColumnInfo::new(id, name, FieldType::new(code));
@@ -25,8 +25,9 @@ fn fixture(memory_limit: usize) -> Fixture {
         column(2, "Total", TypeCode::INT),
         column(3, "Note", TypeCode::TEXT),
     ];
-    let definitions = [11, 12].map(|id| Partition { id, name: Name::new("p") }).into();
-    let partition = Some(PartitionInfo { enable: true, definitions });
+    let definitions =
+        [11, 12].map(|id| Partition { id, name: Name::new("p"), ..Partition::default() }).into();
+    let partition = Some(PartitionInfo { enable: true, definitions, ..PartitionInfo::default() });
     fixture.create(TableInfo { partition, ..TableInfo::new(10, "Orders", columns, &[0]) });
     for (parity, physical) in [(0, 11), (1, 12)] {
         for keys in Vec::from_iter((parity..ROWS).step_by(2)).chunks(2000) {
@@ -41,7 +42,7 @@ fn fixture(memory_limit: usize) -> Fixture {
     }
     let columns = vec![
         column(1, "id", TypeCode::BIGINT),
-        column(2, "doc", TypeCode::JSON),
+        column(2, "doc", TypeCode(255)),
         column(3, "day", TypeCode::DATE),
     ];
     fixture.create(TableInfo::new(20, "odd", columns.clone(), &[0]));
