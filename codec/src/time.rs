@@ -14,7 +14,7 @@ use crate::error::{ensure, error};
 pub const INVALID_BELOW: i64 = -(1 << 62);
 
 pub(crate) const NANOS_PER_MICRO: i64 = 1000;
-const MICROS_PER_DAY: i64 = 86_400_000_000;
+pub(crate) const MICROS_PER_DAY: i64 = 86_400_000_000;
 const MICROS_PER_SECOND: u32 = 1_000_000;
 const MAX_HOURS: i64 = 838;
 const MAX_YEAR: u32 = 9999;
@@ -61,6 +61,10 @@ impl Fields {
         let Self { year, month, day, hour, minute, second, micros } = self;
         let date = format!("{year:04}-{month:02}-{day:02}");
         if with_time { format!("{date} {hour:02}:{minute:02}:{second:02}.{micros:06}") } else { date }
+    }
+
+    pub fn year(self) -> u32 {
+        self.year
     }
 
     pub fn pack(self) -> u64 {

@@ -2,6 +2,8 @@
 //!
 //! TiDB raises the schema version in one transaction and commits the change with its diff in a later one, so
 //! a reader can find a version that has no diff yet. We do the same, since the replica must cope with it.
+//!
+//! As in TiDB without its metadata lock, a transaction fails if a table that it wrote to has changed since.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -9,12 +11,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tideline_codec::key::meta;
-use tideline_codec::schema::{Action, Affected, DbInfo, SchemaDiff, TableInfo};
-use tideline_query::rows::Rows;
+use tideline_codec::schema::{Action, Affected, DbInfo, SchemaDiff, State, TableInfo};
 use tideline_query::{Error, ErrorKind};
-use tokio::sync::{Mutex, RwLock};
+use tideline_safets::Timestamp;
+use tokio::sync::{Mutex, MutexGuard, RwLock};
 
 use crate::Result;
+use crate::sql::Duty;
 use crate::txn::{Changes, Cluster, Protocol, Retry, Txn};
 
 /// How many row ids one transaction reserves, as in TiDB.
@@ -27,140 +30,190 @@ pub struct TableName {
     pub table: String,
 }
 
+/// One version of a table or a view. Its public columns come first, and each has its position as its offset.
+#[derive(Clone)]
 pub struct Table {
     pub info: TableInfo,
-    pub rows: Rows,
-    database_id: i64,
+    pub database_id: i64,
+    pub duty: Option<Duty>,
+    /// An exchange may have given two of its partitions the same hidden handles.
+    pub was_exchanged: bool,
     /// Reserved and not yet used, for hidden handles and AUTO_INCREMENT alike.
-    auto_ids: Mutex<Range<i128>>,
+    pub auto_ids: Arc<Mutex<Range<i128>>>,
 }
 
-struct Database {
-    id: i64,
+impl Table {
+    pub fn new(database_id: i64, info: TableInfo) -> Self {
+        Self { info, database_id, duty: None, was_exchanged: false, auto_ids: Arc::new(Mutex::new(1..1)) }
+    }
+
+    fn place(&self) -> (i64, String) {
+        (self.database_id, self.info.name.lower.clone())
+    }
+
+    /// What a diff says of a change that leaves it in its place.
+    pub fn affected(&self) -> Affected {
+        Affected { schema_id: self.database_id, table_id: self.info.id, ..Affected::default() }
+    }
+}
+
+/// What one schema version takes away and puts in.
+#[derive(Default)]
+pub struct Step {
+    /// At least one.
+    pub affected: Vec<Affected>,
+    pub old_tables: Vec<Arc<Table>>,
+    pub new_tables: Vec<Arc<Table>>,
+    /// One in [`State::NONE`] is removed.
+    pub database: Option<DbInfo>,
+}
+
+/// What was dropped or truncated, and can be recovered until GC passes the time of that.
+pub struct Grave {
+    pub dropped_ts: Timestamp,
+    /// The database, if all of it was dropped.
+    pub database: Option<DbInfo>,
+    pub tables: Vec<Arc<Table>>,
+}
+
+#[derive(Default)]
+struct Schema {
     /// By lower-case name.
-    tables: HashMap<String, Arc<Table>>,
+    databases: HashMap<String, DbInfo>,
+    tables: HashMap<(i64, String), Arc<Table>>,
 }
-
-/// By lower-case name.
-type Databases = HashMap<String, Database>;
 
 pub struct Catalog {
-    cluster: Cluster,
-    /// DDL holds it for writing and commits for reading, so no commit lands in a table that is gone.
-    databases: RwLock<Databases>,
+    pub cluster: Cluster,
+    /// A step of DDL holds it for writing and commits hold it for reading.
+    schema: RwLock<Schema>,
+    /// The oldest first.
+    graves: Mutex<Vec<Grave>>,
 }
 
 impl Catalog {
     pub fn new(cluster: Cluster) -> Self {
-        Self { cluster, databases: RwLock::default() }
+        Self { cluster, schema: RwLock::default(), graves: Mutex::default() }
     }
 
+    /// Waits for any other DDL statement to end. The next one starts when the graves are let go.
+    pub async fn start_job(&self) -> MutexGuard<'_, Vec<Grave>> {
+        self.graves.lock().await
+    }
+
+    pub async fn database(&self, name: &str) -> Result<DbInfo> {
+        let found = self.schema.read().await.databases.get(&name.to_lowercase()).cloned();
+        let public = found.filter(|database| database.state == State::PUBLIC);
+        public.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("database {name} does not exist")))
+    }
+
+    /// A table or a view.
     pub async fn table(&self, name: &TableName) -> Result<Arc<Table>> {
-        find(&*self.databases.read().await, name).cloned()
+        let TableName { database, table } = name;
+        let place = (self.database(database).await?.id, table.to_lowercase());
+        let found = self.schema.read().await.tables.get(&place).cloned();
+        let public = found.filter(|table| table.info.state == State::PUBLIC);
+        public.ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, format!("table {database}.{table} does not exist"))
+        })
     }
 
-    /// Commits rows, unless a table that they are in has been dropped or truncated since they were written.
-    pub async fn commit(&self, txn: Txn) -> Result<()> {
-        let databases = self.databases.read().await;
-        let tables = || databases.values().flat_map(|database| database.tables.values());
-        if txn.table_ids.iter().all(|&id| tables().any(|table| table.info.id == id)) {
+    pub async fn tables_in(&self, database_id: i64) -> Vec<Arc<Table>> {
+        self.schema
+            .read()
+            .await
+            .tables
+            .values()
+            .filter(|table| table.database_id == database_id)
+            .cloned()
+            .collect()
+    }
+
+    /// Commits rows, unless one of the definitions that they were written under has been replaced.
+    pub async fn commit(&self, txn: Txn, written: &[Arc<Table>]) -> Result<()> {
+        let schema = self.schema.read().await;
+        let is_current = |table: &&Arc<Table>| {
+            schema.tables.get(&table.place()).is_some_and(|now| Arc::ptr_eq(now, table))
+        };
+        let Some(changed) = written.iter().find(|table| !is_current(table)) else {
             return txn.commit().await;
-        }
+        };
         txn.rollback().await;
-        Err(Error::new(ErrorKind::Conflict, "a table was dropped or truncated during the transaction"))
+        let name = &changed.info.name;
+        Err(Error::new(
+            ErrorKind::Conflict,
+            format!("table {name} was altered, dropped or truncated during the transaction"),
+        ))
     }
 
-    pub async fn create_database(&self, name: &str, if_not_exists: bool) -> Result<()> {
-        let mut databases = self.databases.write().await;
-        if databases.contains_key(&name.to_lowercase()) {
-            return exists(format!("database {name}"), if_not_exists);
+    /// Ends a transaction of one statement, given what that returned and the table that it wrote to.
+    pub async fn conclude<T>(&self, txn: Txn, outcome: Result<(T, Arc<Table>)>) -> Result<T> {
+        match outcome {
+            Ok((result, table)) => self.commit(txn, &[table]).await.map(|()| result),
+            Err(error) => {
+                txn.rollback().await;
+                Err(error)
+            }
         }
-        let info = DbInfo::new(self.allocate_id().await?, name);
-        let changes = Changes::from([(meta::database(info.id).into(), Some(json(&info)?))]);
-        self.publish(
-            Action::CREATE_DATABASE,
-            Affected { schema_id: info.id, ..Affected::default() },
-            changes,
-        )
-        .await?;
-        databases.insert(info.name.lower, Database { id: info.id, tables: HashMap::new() });
-        Ok(())
+    }
+
+    pub async fn create_database(&self, info: DbInfo) -> Result<()> {
+        let affected = vec![Affected { schema_id: info.id, ..Affected::default() }];
+        self.publish(Action::CREATE_DATABASE, Step { affected, database: Some(info), ..Step::default() })
+            .await
     }
 
     /// Publishes a table whose id is from [`Self::allocate_id`].
-    pub async fn create_table(&self, database: &str, info: TableInfo, if_not_exists: bool) -> Result<()> {
-        let mut databases = self.databases.write().await;
-        let database = find_database(&mut databases, database)?;
-        if database.tables.contains_key(&info.name.lower) {
-            return exists(format!("table {}", info.name), if_not_exists);
-        }
-        self.replace(database, Action::CREATE_TABLE, None, Some(info)).await
+    pub async fn create_table(&self, database: &str, info: TableInfo) -> Result<()> {
+        let table = Arc::new(Table::new(self.database(database).await?.id, info));
+        let step = Step { affected: vec![table.affected()], new_tables: vec![table], ..Step::default() };
+        self.publish(Action::CREATE_TABLE, step).await
     }
 
-    /// Drops all of the tables, or none if one is missing. Their rows stay, as they do in TiDB until GC.
-    pub async fn drop_tables(&self, names: &[TableName], if_exists: bool) -> Result<()> {
-        let mut databases = self.databases.write().await;
-        if !if_exists {
-            names.iter().try_for_each(|name| find(&databases, name).map(drop))?;
+    /// Makes one schema version, unless a name in it is taken.
+    pub async fn publish(&self, action: Action, mut step: Step) -> Result<()> {
+        let mut schema = self.schema.write().await;
+        let taken =
+            |what: String| Err(Error::new(ErrorKind::AlreadyExists, format!("{what} already exists")));
+        let mut changes = Changes::new();
+        if let Some(info) = &step.database {
+            if schema.databases.get(&info.name.lower).is_some_and(|other| other.id != info.id) {
+                return taken(format!("database {}", info.name));
+            }
+            changes
+                .insert(meta::database(info.id).into(), (info.state != State::NONE).then_some(json(info)?));
         }
-        for name in names {
-            let Ok(old) = find(&databases, name).cloned() else { continue };
-            let database = find_database(&mut databases, &name.database)?;
-            self.replace(database, Action::DROP_TABLE, Some(&old.info), None).await?;
+        changes.extend(
+            step.old_tables.iter().map(|old| (meta::table(old.database_id, old.info.id).into(), None)),
+        );
+        for new in &step.new_tables {
+            if schema.tables.contains_key(&new.place())
+                && step.old_tables.iter().all(|old| old.place() != new.place())
+            {
+                return taken(format!("table {}", new.info.name));
+            }
+            changes.insert(meta::table(new.database_id, new.info.id).into(), Some(json(&new.info)?));
         }
-        Ok(())
-    }
-
-    /// Empties a table by giving it a new id.
-    pub async fn truncate(&self, name: &TableName) -> Result<()> {
-        let mut databases = self.databases.write().await;
-        let old = Arc::clone(find(&databases, name)?);
-        let new = TableInfo { id: self.allocate_id().await?, ..old.info.clone() };
-        let database = find_database(&mut databases, &name.database)?;
-        self.replace(database, Action::TRUNCATE_TABLE, Some(&old.info), Some(new)).await
-    }
-
-    /// Removes one table, adds one, or both, in one schema version.
-    async fn replace(
-        &self,
-        database: &mut Database,
-        action: Action,
-        old: Option<&TableInfo>,
-        new: Option<TableInfo>,
-    ) -> Result<()> {
-        let (mut changes, mut target) =
-            (Changes::new(), Affected { schema_id: database.id, ..Affected::default() });
-        if let Some(old) = old {
-            changes.extend([meta::table, meta::auto_id].map(|key| (key(database.id, old.id).into(), None)));
-            target.table_id = old.id;
-        }
-        let mut added = None;
-        if let Some(info) = new {
-            changes.insert(meta::table(database.id, info.id).into(), Some(json(&info)?));
-            (target.old_table_id, target.table_id) = (target.table_id, info.id);
-            added = Some(Table {
-                rows: Rows::new(&info)?,
-                info,
-                database_id: database.id,
-                auto_ids: Mutex::new(1..1),
-            });
-        }
-        self.publish(action, target, changes).await?;
-        old.and_then(|old| database.tables.remove(&old.name.lower));
-        database.tables.extend(added.map(|table| (table.info.name.lower.clone(), Arc::new(table))));
-        Ok(())
-    }
-
-    async fn publish(&self, action: Action, target: Affected, mut changes: Changes) -> Result<()> {
         let version = self.advance(meta::schema_version(), 0, 1).await? as i64;
-        let diff = SchemaDiff { version, action, target, ..SchemaDiff::default() };
+        let target = step.affected.remove(0);
+        let diff =
+            SchemaDiff { version, action, target, affected_options: step.affected, ..SchemaDiff::default() };
         changes.insert(meta::diff(version).into(), Some(json(&diff)?));
         let mut txn = self.cluster.begin(Protocol::TWO_PHASE).await?;
         txn.write(changes).await?;
-        txn.commit().await
+        txn.commit().await?;
+
+        step.old_tables.iter().for_each(|old| drop(schema.tables.remove(&old.place())));
+        schema.tables.extend(step.new_tables.into_iter().map(|new| (new.place(), new)));
+        match step.database {
+            Some(info) if info.state == State::NONE => drop(schema.databases.remove(&info.name.lower)),
+            Some(info) => drop(schema.databases.insert(info.name.lower.clone(), info)),
+            None => {}
+        }
+        Ok(())
     }
 
-    /// A new id for a database or a table.
+    /// A new id for a database, a table or a partition.
     pub async fn allocate_id(&self) -> Result<i64> {
         Ok(self.advance(meta::global_id(), 0, 1).await? as i64)
     }
@@ -194,26 +247,6 @@ impl Catalog {
                 Err(error) => retry.after(error).await?,
             }
         }
-    }
-}
-
-fn find<'a>(databases: &'a Databases, name: &TableName) -> Result<&'a Arc<Table>> {
-    let TableName { database, table } = name;
-    let found =
-        databases.get(&database.to_lowercase()).and_then(|found| found.tables.get(&table.to_lowercase()));
-    found.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("table {database}.{table} does not exist")))
-}
-
-fn find_database<'a>(databases: &'a mut Databases, name: &str) -> Result<&'a mut Database> {
-    let found = databases.get_mut(&name.to_lowercase());
-    found.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("database {name} does not exist")))
-}
-
-fn exists(object: String, tolerated: bool) -> Result<()> {
-    if tolerated {
-        Ok(())
-    } else {
-        Err(Error::new(ErrorKind::AlreadyExists, format!("{object} already exists")))
     }
 }
 

@@ -13,6 +13,7 @@ mod tests;
 mod tpch;
 mod txn;
 
+use tideline_codec::schema::DbInfo;
 use tideline_query::{Error, ErrorKind};
 
 use crate::catalog::Catalog;
@@ -37,7 +38,7 @@ impl Playground {
     pub async fn start(pd: Vec<String>) -> Result<Self> {
         let cluster = Cluster::connect(pd).await?;
         let catalog = Catalog::new(cluster.clone());
-        catalog.create_database(DEFAULT_DATABASE, false).await?;
+        catalog.create_database(DbInfo::new(catalog.allocate_id().await?, DEFAULT_DATABASE)).await?;
         Ok(Self { cluster, catalog, evaluator: Evaluator::new() })
     }
 }

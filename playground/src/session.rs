@@ -3,19 +3,27 @@
 //! As in TiDB, a failed statement leaves its transaction open and unchanged, while DDL and `BEGIN` commit it.
 //! A conflict ends the transaction.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use async_trait::async_trait;
 use datafusion::sql::sqlparser::ast::{ContextModifier, Expr, ObjectName, Set, Statement};
 use tideline_codec::row::RowFormat;
 use tideline_query::{Error, ErrorKind, Session, Write, Writer};
 
-use crate::sql::{self, Dml, Extension, refuse_rest};
+use crate::catalog::Table;
+use crate::sql::{self, Context, Ddl, Dml, Extension, refuse_rest};
 use crate::txn::{Mode, Protocol, Retry, Txn};
 use crate::{Playground, Result};
+
+const MAX_DDL_PAUSE_MILLIS: u64 = 60_000;
 
 #[derive(Default)]
 struct State {
     settings: Settings,
     txn: Option<Txn>,
+    /// The definitions that the transaction has written under.
+    written: Vec<Arc<Table>>,
 }
 
 impl Drop for State {
@@ -32,6 +40,8 @@ impl Drop for State {
 struct Settings {
     protocol: Protocol,
     row_format: RowFormat,
+    takes_invalid_dates: bool,
+    ddl_pause: Duration,
 }
 
 impl Settings {
@@ -57,6 +67,15 @@ impl Settings {
             ("tidb_row_format_version", "1") => self.row_format = RowFormat::V1,
             ("tidb_row_format_version", "2" | "default") => self.row_format = RowFormat::V2,
             ("tidb_row_format_version", _) => return Err(expected("1 or 2")),
+            ("sql_mode", "allow_invalid_dates") => self.takes_invalid_dates = true,
+            ("sql_mode", "default") => self.takes_invalid_dates = false,
+            ("sql_mode", _) => return Err(expected("DEFAULT or 'ALLOW_INVALID_DATES'")),
+            ("playground_ddl_pause", _) => {
+                let millis = value.parse().ok().filter(|millis| *millis <= MAX_DDL_PAUSE_MILLIS);
+                let millis =
+                    millis.ok_or_else(|| expected(&format!("0 to {MAX_DDL_PAUSE_MILLIS} milliseconds")))?;
+                self.ddl_pause = Duration::from_millis(millis);
+            }
             _ => return Err(Error::unsupported(format!("the variable {name} is not supported"))),
         }
         Ok(())
@@ -79,14 +98,17 @@ impl Settings {
 #[async_trait]
 impl Writer for Playground {
     async fn write(&self, write: Write, session: &mut Session) -> Result<u64> {
-        let database = session.database.clone();
+        let (database, shared) = (session.database.clone(), session.settings.clone());
         let state = session.writer_state::<State>();
+        let Settings { row_format: format, takes_invalid_dates, ddl_pause, .. } = state.settings;
+        let evaluator = self.evaluator.under(&shared, takes_invalid_dates);
+        let context = Context { catalog: &self.catalog, evaluator, database: &database, format, ddl_pause };
         let outcome = match write {
-            Write::Parsed(statement) => self.run(*statement, &database, state).await,
+            Write::Parsed(statement) => self.run(*statement, &context, state).await,
             Write::Unparsed { sql, error } => match Extension::parse(&sql) {
                 Some(Extension::Begin(mode)) => self.begin(mode, state).await.map(|()| 0),
-                Some(Extension::Split { table, rows }) => self.split(&database, &table, rows).await,
-                Some(Extension::Clustered(create)) => self.run(*create, &database, state).await,
+                Some(Extension::Split { table, rows }) => context.split(&table, rows).await,
+                Some(Extension::Ddl(ddl)) => self.run_ddl(ddl, &context, state).await.map(|()| 0),
                 None => Err(error),
             },
         };
@@ -96,16 +118,17 @@ impl Writer for Playground {
 }
 
 impl Playground {
-    /// Runs one of our own statements.
-    pub(crate) async fn execute(&self, sql: &str, session: &mut Session) -> Result<u64> {
-        self.write(Write::Parsed(Box::new(sql::parse(sql)?)), session).await
+    /// Runs one statement that is not a query, and returns the number of rows that it affected.
+    pub async fn execute(&self, sql: &str, session: &mut Session) -> Result<u64> {
+        let unparsed = |error| Write::Unparsed { sql: sql.into(), error };
+        self.write(sql::parse(sql).map(Box::new).map_or_else(unparsed, Write::Parsed), session).await
     }
 
-    async fn run(&self, statement: Statement, database: &str, state: &mut State) -> Result<u64> {
+    async fn run(&self, statement: Statement, context: &Context<'_>, state: &mut State) -> Result<u64> {
         match statement {
-            Statement::Insert(insert) => return self.change(Dml::insert(insert)?, database, state).await,
-            Statement::Update(update) => return self.change(Dml::update(update)?, database, state).await,
-            Statement::Delete(delete) => return self.change(Dml::delete(delete)?, database, state).await,
+            Statement::Insert(insert) => return self.change(Dml::insert(insert)?, context, state).await,
+            Statement::Update(update) => return self.change(Dml::update(update)?, context, state).await,
+            Statement::Delete(delete) => return self.change(Dml::delete(delete)?, context, state).await,
             Statement::Set(set) => state.settings = state.settings.with(&set)?,
             Statement::StartTransaction { .. } => {
                 refuse_rest(&statement, "BEGIN START TRANSACTION WORK READ WRITE")?;
@@ -114,11 +137,10 @@ impl Playground {
             Statement::Commit { .. } => {
                 refuse_rest(&statement, "COMMIT")?;
                 // A client that reconnected has lost its transaction, and must not think that it committed.
-                let txn = state
-                    .txn
-                    .take()
-                    .ok_or_else(|| Error::new(ErrorKind::Refused, "no transaction is open"))?;
-                self.catalog.commit(txn).await?;
+                if state.txn.is_none() {
+                    return Err(Error::new(ErrorKind::Refused, "no transaction is open"));
+                }
+                self.commit_open(state).await?;
             }
             Statement::Rollback { .. } => {
                 refuse_rest(&statement, "ROLLBACK")?;
@@ -126,50 +148,50 @@ impl Playground {
                     txn.rollback().await;
                 }
             }
-            other => {
-                let ddl = sql::Ddl::new(other, database, &self.evaluator)?;
-                self.commit_open(state).await?;
-                ddl.run(&self.catalog).await?;
-            }
+            other => self.run_ddl(Ddl::new(other)?, context, state).await?,
         }
         Ok(0)
     }
 
+    async fn run_ddl(&self, ddl: Ddl, context: &Context<'_>, state: &mut State) -> Result<()> {
+        self.commit_open(state).await?;
+        ddl.run(context).await
+    }
+
     async fn begin(&self, mode: Mode, state: &mut State) -> Result<()> {
         self.commit_open(state).await?;
+        state.written.clear();
         state.txn = Some(self.cluster.begin(Protocol { mode, ..state.settings.protocol }).await?);
         Ok(())
     }
 
     async fn commit_open(&self, state: &mut State) -> Result<()> {
         match state.txn.take() {
-            Some(txn) => self.catalog.commit(txn).await,
+            Some(txn) => self.catalog.commit(txn, &state.written).await,
             None => Ok(()),
         }
     }
 
-    async fn change(&self, dml: Dml, database: &str, state: &mut State) -> Result<u64> {
-        let Settings { protocol, row_format } = state.settings;
+    async fn change(&self, dml: Dml, context: &Context<'_>, state: &mut State) -> Result<u64> {
         if let Some(mut txn) = state.txn.take() {
-            let outcome = dml.run(self, database, row_format, &mut txn).await;
+            let outcome = dml.run(context, &mut txn).await;
             match &outcome {
                 Err(error) if error.kind == ErrorKind::Conflict => txn.rollback().await,
                 _ => state.txn = Some(txn),
             }
-            return outcome;
+            let (count, table) = outcome?;
+            if !state.written.iter().any(|known| Arc::ptr_eq(known, &table)) {
+                state.written.push(table);
+            }
+            return Ok(count);
         }
         // As in TiDB, the first attempt is optimistic in either mode.
+        let protocol = state.settings.protocol;
         let (mut mode, mut retry) = (Mode::Optimistic, Retry::new(ErrorKind::Conflict));
         loop {
             let mut txn = self.cluster.begin(Protocol { mode, ..protocol }).await?;
-            let outcome = match dml.run(self, database, row_format, &mut txn).await {
-                Ok(count) => self.catalog.commit(txn).await.map(|()| count),
-                failed => {
-                    txn.rollback().await;
-                    failed
-                }
-            };
-            match outcome {
+            let outcome = dml.run(context, &mut txn).await;
+            match self.catalog.conclude(txn, outcome).await {
                 Ok(count) => return Ok(count),
                 Err(error) => retry.after(error).await?,
             }

@@ -1,14 +1,13 @@
 //! What the writer leaves in the row store, read back without a replica.
 
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use bytes::Bytes;
-use tideline_codec::key;
-use tideline_query::{Error, ErrorKind, Session, Write, Writer};
+use tideline_query::rows::Rows;
+use tideline_query::{ErrorKind, InvalidValues, Session, Settings};
 use tideline_rowstore::{Options, RowStore};
 
 use crate::catalog::TableName;
 use crate::txn::Protocol;
-use crate::{DEFAULT_DATABASE, Playground, Result, sql};
+use crate::{DEFAULT_DATABASE, Playground, sql};
 
 /// The row store stops when it is dropped.
 async fn playground() -> (Playground, RowStore) {
@@ -17,24 +16,20 @@ async fn playground() -> (Playground, RowStore) {
 }
 
 impl Playground {
-    async fn typed(&self, text: &str, session: &mut Session) -> Result<u64> {
-        let write = match sql::parse(text) {
-            Ok(statement) if !text.starts_with("BEGIN ") => Write::Parsed(Box::new(statement)),
-            _ => Write::Unparsed { sql: text.into(), error: Error::invalid("syntax error") },
-        };
-        self.write(write, session).await
-    }
-
     /// The committed rows in key order, each as its values with commas between them.
     async fn dump(&self, table: &str) -> Vec<String> {
         let name = TableName { database: DEFAULT_DATABASE.into(), table: table.into() };
-        let table = self.catalog.table(&name).await.unwrap();
-        let range = key::record_range(table.info.id);
-        let mut txn = self.cluster.begin(Protocol::TWO_PHASE).await.unwrap();
-        let range = Bytes::from(range.start)..range.end.into();
-        let pairs = txn.scan_for_write(range, |page| Ok((0..page.len()).collect())).await.unwrap();
+        let Ok(table) = self.catalog.table(&name).await else { return vec!["no such table".into()] };
+        let (mut txn, mut pairs) = (self.cluster.begin(Protocol::TWO_PHASE).await.unwrap(), Vec::new());
+        for range in table.info.physical_ids().into_iter().map(sql::record_range) {
+            pairs.extend(txn.scan_for_write(range, |page| Ok((0..page.len()).collect())).await.unwrap());
+        }
+        let held = table.info.public_columns().filter(|column| !column.is_virtual());
+        let positions = Vec::from_iter(held.map(|column| column.offset as usize));
+        let settings = Settings { invalid_values: InvalidValues::Null, ..Settings::default() };
+        let rows = Rows::new(&table.info, &positions, &settings).unwrap();
         let (batch, options) =
-            (sql::decode(&table.rows, &pairs).unwrap(), FormatOptions::new().with_null("NULL"));
+            (rows.decode(&sql::without_prefix(&pairs)).unwrap(), FormatOptions::new().with_null("NULL"));
         let columns = Vec::from_iter(
             batch.columns().iter().map(|each| ArrayFormatter::try_new(each, &options).unwrap()),
         );
@@ -48,14 +43,13 @@ async fn scripts() {
     let (playground, _store) = playground().await;
     let mut sessions = [(); 2].map(|()| Session::new(DEFAULT_DATABASE));
     let mut failures = Vec::new();
-    for line in
-        include_str!("../tests/writes.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
-    {
+    let script = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/writes.txt")).unwrap();
+    for line in script.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
         let (text, expected) = line.split_once(" => ").unwrap_or((line, "0"));
         let (session, text) = text.strip_prefix("other: ").map_or((0, text), |text| (1, text));
         let found = match text.strip_prefix("rows of ") {
             Some(table) => Ok(format!("[{}]", playground.dump(table).await.join("; "))),
-            None => playground.typed(text, &mut sessions[session]).await.map(|count| count.to_string()),
+            None => playground.execute(text, &mut sessions[session]).await.map(|count| count.to_string()),
         };
         let passed = match (&found, expected.split_once(": ")) {
             (Err(error), Some((kind, part))) => {
@@ -73,14 +67,14 @@ async fn a_large_transaction_commits_whole_or_not_at_all() {
     let (playground, _store) = playground().await;
     let [mut session, mut rival] = [(); 2].map(|()| Session::new(DEFAULT_DATABASE));
     let rows = Vec::from_iter((0..1500).map(|id| format!("({id}, 0)"))).join(",");
-    let mut run = async |text: &str| playground.typed(text, &mut session).await;
+    let mut run = async |text: &str| playground.execute(text, &mut session).await;
     run("CREATE TABLE t (id INT PRIMARY KEY, v INT)").await.unwrap();
     run("SPLIT TABLE t BY (500), (1000)").await.unwrap();
     assert_eq!(run(&format!("INSERT INTO t VALUES {rows}")).await.unwrap(), 1500);
 
     run("BEGIN OPTIMISTIC").await.unwrap();
     run("UPDATE t SET v = 7").await.unwrap();
-    playground.typed("DELETE FROM t WHERE id = 1499", &mut rival).await.unwrap();
+    playground.execute("DELETE FROM t WHERE id = 1499", &mut rival).await.unwrap();
     assert_eq!(run("COMMIT").await.unwrap_err().kind, ErrorKind::Conflict);
 
     run("BEGIN PESSIMISTIC").await.unwrap();
@@ -97,8 +91,8 @@ async fn a_large_transaction_commits_whole_or_not_at_all() {
 async fn concurrent_updates_of_one_row_all_count() {
     let (playground, _store) = playground().await;
     let mut session = Session::new(DEFAULT_DATABASE);
-    playground.typed("CREATE TABLE t (id INT PRIMARY KEY, v INT)", &mut session).await.unwrap();
-    playground.typed("INSERT INTO t VALUES (7, 0)", &mut session).await.unwrap();
+    playground.execute("CREATE TABLE t (id INT PRIMARY KEY, v INT)", &mut session).await.unwrap();
+    playground.execute("INSERT INTO t VALUES (7, 0)", &mut session).await.unwrap();
     let client = async |switches: u32| {
         let mut session = Session::new(DEFAULT_DATABASE);
         let mode = ["optimistic", "pessimistic"][switches as usize >> 2 & 1];
@@ -106,9 +100,12 @@ async fn concurrent_updates_of_one_row_all_count() {
         let set = format!(
             "SET tidb_enable_1pc = {first}, tidb_enable_async_commit = {second}, tidb_txn_mode = {mode}"
         );
-        playground.typed(&set, &mut session).await.unwrap();
+        playground.execute(&set, &mut session).await.unwrap();
         for filter in ["id = 7", "id > 6"].repeat(5) {
-            playground.typed(&format!("UPDATE t SET v = v + 1 WHERE {filter}"), &mut session).await.unwrap();
+            playground
+                .execute(&format!("UPDATE t SET v = v + 1 WHERE {filter}"), &mut session)
+                .await
+                .unwrap();
         }
     };
     futures::future::join_all((0..8).map(client)).await;

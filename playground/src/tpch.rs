@@ -105,7 +105,7 @@ impl Playground {
                 }
             };
             stream::iter(1..=parts).map(load).buffer_unordered(threads).try_collect::<()>().await?;
-            self.catalog.create_table(DEFAULT_DATABASE, TableInfo::clone(&table), false).await?;
+            self.catalog.create_table(DEFAULT_DATABASE, TableInfo::clone(&table)).await?;
         }
         bar.finish_and_clear();
         Ok(())
@@ -116,7 +116,7 @@ impl Playground {
         let Statement::CreateTable(create) = sql::parse(source.definition)? else {
             return Err(Error::internal("a TPC-H definition is not a CREATE TABLE"));
         };
-        let mut table = sql::define_table(create, &self.evaluator)?;
+        let mut table = sql::define_table(create, "utf8mb4_bin", &self.evaluator)?;
         for column in &mut table.columns {
             column.field_type.flags |= tideline_codec::schema::FieldType::NOT_NULL;
         }

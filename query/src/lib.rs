@@ -14,6 +14,7 @@ pub mod flight;
 mod fuse;
 mod listing;
 mod moment;
+mod partitions;
 mod plan;
 mod read;
 pub mod rows;

@@ -37,7 +37,7 @@ pub(crate) fn tables(catalog: &Catalog) -> impl Iterator<Item = Listed> {
     let replicated = catalog.tables().filter(|table| table.replicated).map(|table| Listed {
         database: table.database.clone(),
         name: table.info.name.original.clone(),
-        schema: rows::schema(&table.info),
+        schema: rows::schema(&table.info, &Default::default()),
     });
     replicated.chain(system::all().map(|table| Listed {
         database: table.database.into(),

@@ -1,31 +1,44 @@
 //! A table's columns as queries see them, and the row store's rows in that form.
+//!
+//! A TIMESTAMP is shown on the session's wall clock, so that the rest of a plan can treat it as a DATETIME. Its
+//! type says UTC if that is the session's zone, and else names no zone.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef};
 use arrow::error::ArrowError;
+use chrono::{DateTime, TimeZone as _};
 use tideline_codec::row::{RowDecoder, RowError, RowLayout};
-use tideline_codec::schema::{ColumnInfo, FieldType, TableInfo};
+use tideline_codec::schema::{ColumnInfo, FieldType, TableInfo, TypeCode};
 use tideline_columnar::ColumnId;
 use tideline_columnar::scan::{ColumnRead, Translation};
 
-use crate::Error;
+use crate::{Error, InvalidValues, Settings, TimeZone};
 
 /// The metadata key of a field that cannot be read. Its value says why.
 const UNREADABLE: &str = "tideline.unreadable";
 /// The metadata key of a column's type, in the JSON that TiDB's schema has for it.
 const MYSQL_TYPE: &str = "tideline.type";
+/// No zone is further from UTC.
+const MAX_OFFSET_MICROS: i128 = 15 * 3_600_000_000;
 
 /// The public columns in their shown types, with names in lower case. One that has no shown type keeps its
 /// place, so that `SELECT *` is refused rather than short of a column.
-pub(crate) fn schema(table: &TableInfo) -> SchemaRef {
-    let field = |column: &ColumnInfo| match column.shown_type() {
-        Some(shown) => Field::new(&column.name.lower, shown, column.is_nullable())
-            .with_metadata(HashMap::from([(MYSQL_TYPE.into(), to_json(&column.field_type))])),
-        None => Field::new(&column.name.lower, DataType::Null, true)
-            .with_metadata(HashMap::from([(UNREADABLE.into(), unreadable(table, column).message)])),
+pub fn schema(table: &TableInfo, settings: &Settings) -> SchemaRef {
+    let field = |column: &ColumnInfo| {
+        let (shown, note) = match column.shown_type() {
+            Some(DataType::Timestamp(unit, _)) if is_shifted(column, settings) => {
+                (DataType::Timestamp(unit, None), (MYSQL_TYPE, to_json(&column.field_type)))
+            }
+            Some(shown) => (shown, (MYSQL_TYPE, to_json(&column.field_type))),
+            None => (DataType::Null, (UNREADABLE, unreadable(table, column).message)),
+        };
+        let is_lenient = settings.invalid_values == InvalidValues::Null;
+        let is_nullable = column.is_nullable() || shown.is_null() || is_lenient;
+        Field::new(&column.name.lower, shown, is_nullable)
+            .with_metadata(HashMap::from([(note.0.into(), note.1)]))
     };
     Arc::new(Schema::new(table.public_columns().map(field).collect::<Vec<_>>()))
 }
@@ -37,6 +50,30 @@ pub fn mysql_type(field: &Field) -> Option<FieldType> {
 
 fn to_json(field: &FieldType) -> String {
     serde_json::to_string(field).expect("a type has no map in it")
+}
+
+/// Refuses a field of [`schema`] that has no shown type.
+pub(crate) fn readable(field: &Field) -> Result<(), Error> {
+    field.metadata().get(UNREADABLE).map_or(Ok(()), |reason| Err(Error::unsupported(reason)))
+}
+
+fn unreadable(table: &TableInfo, column: &ColumnInfo) -> Error {
+    let kind = if column.is_virtual() { "virtual".into() } else { column.field_type.code.to_string() };
+    let (table, column) = (&table.name, &column.name);
+    Error::unsupported(format!("column {table}.{column} cannot be read, as it is {kind}; leave it out"))
+}
+
+fn is_shifted(column: &ColumnInfo, settings: &Settings) -> bool {
+    column.field_type.code == TypeCode::TIMESTAMP && !settings.time_zone.is_utc()
+}
+
+fn translation(column: &ColumnInfo, settings: &Settings) -> Option<Arc<dyn Translation>> {
+    if is_shifted(column, settings) {
+        return Some(Arc::new(ToWallClock(settings.time_zone.clone())));
+    }
+    let by_type =
+        || Arc::new(ByType { column: column.clone(), key: to_json(&column.field_type).into() }) as _;
+    column.field_type.is_translated().then(by_type)
 }
 
 /// Shows an ENUM, a SET, JSON or a VECTOR.
@@ -64,21 +101,37 @@ impl Translation for ByType {
     }
 }
 
-fn translation(column: &ColumnInfo) -> Option<Arc<dyn Translation>> {
-    let by_type =
-        || Arc::new(ByType { column: column.clone(), key: to_json(&column.field_type).into() }) as _;
-    column.field_type.is_translated().then(by_type)
+impl TimeZone {
+    /// What this zone's clocks show at a stored TIMESTAMP. The code of a zero one is no instant, and stays.
+    pub fn wall_clock(&self, micros: i64) -> i64 {
+        let local = |instant: DateTime<_>| self.tz().from_utc_datetime(&instant.naive_utc()).naive_local();
+        DateTime::from_timestamp_micros(micros)
+            .map_or(micros, |instant| local(instant).and_utc().timestamp_micros())
+    }
 }
 
-/// Refuses a field of [`schema`] that has no shown type.
-pub(crate) fn readable(field: &Field) -> Result<(), Error> {
-    field.metadata().get(UNREADABLE).map_or(Ok(()), |reason| Err(Error::unsupported(reason)))
-}
+/// Shows a TIMESTAMP in a zone.
+#[derive(Debug)]
+struct ToWallClock(TimeZone);
 
-fn unreadable(table: &TableInfo, column: &ColumnInfo) -> Error {
-    let kind = if column.is_virtual() { "virtual".into() } else { column.field_type.code.to_string() };
-    let (table, column) = (&table.name, &column.name);
-    Error::unsupported(format!("column {table}.{column} cannot be read, as it is {kind}; leave it out"))
+impl Translation for ToWallClock {
+    fn stored_type(&self) -> DataType {
+        DataType::Int64
+    }
+
+    fn key(&self) -> Arc<str> {
+        self.0.tz().to_string().into()
+    }
+
+    fn apply(&self, stored: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+        Ok(Arc::new(
+            stored.as_primitive::<Int64Type>().unary::<_, Int64Type>(|micros| self.0.wall_clock(micros)),
+        ))
+    }
+
+    fn reach(&self) -> Option<i128> {
+        Some(MAX_OFFSET_MICROS)
+    }
 }
 
 /// Some columns of a table, and how each is read.
@@ -90,11 +143,17 @@ pub(crate) struct Columns {
 }
 
 impl Columns {
-    /// Picks by position among the fields of `all`, the table's [`schema`].
-    pub(crate) fn new(table: &TableInfo, all: &Schema, positions: &[usize]) -> Result<Self, Error> {
+    /// Picks by position among the fields of `all`, the table's [`schema`] under the same settings.
+    pub(crate) fn new(
+        table: &TableInfo,
+        all: &Schema,
+        positions: &[usize],
+        settings: &Settings,
+    ) -> Result<Self, Error> {
         let public: Vec<_> = table.public_columns().collect();
-        let read = |column: &ColumnInfo| {
-            let shown = column.shown_type().ok_or_else(|| unreadable(table, column))?;
+        let read = |&position: &usize| {
+            let (column, field) = (public[position], all.field(position));
+            readable(field)?;
             let fill = column.fill().map_err(|error| {
                 Error::unsupported(format!(
                     "cannot read the default of {}.{}: {error}",
@@ -102,14 +161,17 @@ impl Columns {
                 ))
             })?;
             Ok(ColumnRead {
-                translation: translation(column),
-                ..ColumnRead::new(ColumnId(column.id), shown, fill)
+                id: ColumnId(column.id),
+                shown: field.data_type().clone(),
+                fill,
+                translation: translation(column, settings),
+                lenient: settings.invalid_values == InvalidValues::Null,
             })
         };
         Ok(Self {
             table: table.name.original.clone(),
             schema: Arc::new(all.project(positions)?),
-            reads: positions.iter().map(|position| read(public[*position])).collect::<Result<_, Error>>()?,
+            reads: positions.iter().map(read).collect::<Result<_, Error>>()?,
         })
     }
 
@@ -122,8 +184,14 @@ impl Columns {
                 let position = self.reads.iter().position(|read| read.id == column);
                 let name = position
                     .map_or(column.to_string(), |position| self.schema.field(position).name().clone());
+                let value = match shown {
+                    DataType::Date32 | DataType::Timestamp(..) => "a zero or invalid date",
+                    DataType::Utf8View => "a value that is not valid text",
+                    _ => "a value that does not fit its type",
+                };
                 Error::unsupported(format!(
-                    "column {table}.{name} holds a value that {shown} cannot, such as a zero date or invalid text"
+                    "column {table}.{name} holds {value}, which Arrow cannot; to read such values as NULL, \
+                     SET tideline_invalid_values = 'null'"
                 ))
             }
             Io { .. } | Damaged { .. } | Manifest(_) => {
@@ -134,7 +202,7 @@ impl Columns {
     }
 }
 
-/// Decodes a table's rows as the row store keeps them.
+/// Decodes some columns of a table's rows, as the row store keeps them.
 #[derive(Debug)]
 pub struct Rows {
     layout: Arc<RowLayout>,
@@ -142,14 +210,17 @@ pub struct Rows {
 }
 
 impl Rows {
-    /// A decoder of all public columns. Fails if one of them has no shown type.
-    pub fn new(table: &TableInfo) -> Result<Self, Error> {
-        let all = schema(table);
-        Self::of(table, Columns::new(table, &all, &Vec::from_iter(0..all.fields().len()))?)
+    /// A decoder of the public columns at these positions. Fails if one of them has no shown type.
+    pub fn new(table: &TableInfo, positions: &[usize], settings: &Settings) -> Result<Self, Error> {
+        Self::of(table, Columns::new(table, &schema(table, settings), positions, settings)?)
     }
 
     pub(crate) fn of(table: &TableInfo, columns: Columns) -> Result<Self, Error> {
-        Ok(Self { layout: Arc::new(RowLayout::new(table).map_err(Error::unsupported)?), columns })
+        let mut layout = RowLayout::new(table).map_err(Error::unsupported)?;
+        let unread =
+            table.columns.iter().filter(|column| columns.reads.iter().all(|read| read.id.0 != column.id));
+        unread.for_each(|column| layout.ignore(column.id));
+        Ok(Self { layout: Arc::new(layout), columns })
     }
 
     /// The columns in their shown types, with names in lower case.
@@ -159,6 +230,11 @@ impl Rows {
 
     /// Decodes pairs of a handle and a row, none of which may be newer than the table's definition.
     pub fn decode(&self, rows: &[(impl AsRef<[u8]>, impl AsRef<[u8]>)]) -> Result<RecordBatch, Error> {
+        self.show(&self.stored(rows)?, rows.len())
+    }
+
+    /// The first half of [`Self::decode`]: the columns in their stored types, with absent values filled in.
+    pub fn stored(&self, rows: &[(impl AsRef<[u8]>, impl AsRef<[u8]>)]) -> Result<Vec<ArrayRef>, Error> {
         let mut layout = self.layout.clone();
         let decoded = loop {
             let mut decoder = RowDecoder::new(layout.clone());
@@ -174,13 +250,19 @@ impl Rows {
                 }
             }
         };
-        let show = |read: &ColumnRead| {
+        let fill = |read: &ColumnRead| {
             let column = decoded.iter().find(|column| column.id == read.id.0);
-            let column = column.expect("the layout has every column of the table");
-            read.show(&column.values, column.absent.as_ref()).map_err(|error| self.columns.explain(error))
+            let column = column.expect("the layout has every column that is read");
+            read.filled(&column.values, column.absent.as_ref()).map_err(|error| self.columns.explain(error))
         };
-        let arrays = self.columns.reads.iter().map(show).collect::<Result<_, _>>()?;
-        let options = RecordBatchOptions::new().with_row_count(Some(rows.len()));
+        self.columns.reads.iter().map(fill).collect()
+    }
+
+    /// The second half.
+    pub fn show(&self, stored: &[ArrayRef], rows: usize) -> Result<RecordBatch, Error> {
+        let shown = self.columns.reads.iter().zip(stored).map(|(read, stored)| read.show(stored, None));
+        let arrays = shown.collect::<Result<_, _>>().map_err(|error| self.columns.explain(error))?;
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
         Ok(RecordBatch::try_new_with_options(self.schema(), arrays, &options)?)
     }
 }

@@ -41,11 +41,12 @@ use crate::{Error, ReadEngine, Settings};
 pub(crate) struct ClusterTable {
     pub(crate) table: Arc<Table>,
     schema: SchemaRef,
+    settings: Settings,
 }
 
 impl ClusterTable {
-    pub(crate) fn new(table: Arc<Table>) -> Self {
-        Self { schema: rows::schema(&table.info), table }
+    pub(crate) fn new(table: Arc<Table>, settings: &Settings) -> Self {
+        Self { schema: rows::schema(&table.info, settings), table, settings: settings.clone() }
     }
 }
 
@@ -90,7 +91,9 @@ impl Request {
         session: &dyn Session,
         context: &PhysicalPlanningContext,
     ) -> Result<Option<Self>> {
-        let Some(ClusterTable { table, schema }) = (scan.source.as_ref() as &dyn Any).downcast_ref() else {
+        let Some(ClusterTable { table, schema, settings }) =
+            (scan.source.as_ref() as &dyn Any).downcast_ref()
+        else {
             return Ok(None);
         };
         let mut positions = scan.projection.clone().unwrap_or_else(|| (0..schema.fields().len()).collect());
@@ -102,7 +105,7 @@ impl Request {
             }
         }
         positions[projected..].sort_unstable();
-        let columns = Columns::new(&table.info, schema, &positions)?;
+        let columns = Columns::new(&table.info, schema, &positions, settings)?;
         let named = DFSchema::try_from(columns.schema.clone())?;
         let filter = |filter: &Expr| {
             let expr = create_physical_expr(
@@ -121,7 +124,8 @@ impl Request {
     /// The pieces of the table that can hold a passing row.
     pub(crate) fn parts(&self) -> Vec<(TableId, HandleRange)> {
         let ranges = self.keys.map_or_else(|| vec![HandleRange::all()], KeyRange::handles);
-        let physical = self.table.info.physical_ids().into_iter();
+        let predicates = self.filters.iter().filter_map(|filter| filter.exact.as_ref());
+        let physical = crate::partitions::prune(&self.table.info, &self.columns, predicates).into_iter();
         physical.flat_map(|id| ranges.iter().map(move |range| (TableId(id), range.clone()))).collect()
     }
 

@@ -11,6 +11,7 @@ use arrow::datatypes::{DataType, Decimal256Type, Int64Type};
 use arrow::error::ArrowError;
 
 use super::v2;
+use crate::collation::Collation;
 use crate::datum::Datum;
 use crate::decimal::Shape;
 use crate::error::{ensure, error};
@@ -20,10 +21,6 @@ use crate::{Error, Result, key};
 
 /// A common handle is padded to this, so that it is never taken for an integer handle.
 const MIN_COMMON_HANDLE_BYTES: usize = 9;
-/// The one text collation in which trailing spaces count.
-const NO_PAD_COLLATION: &str = "utf8mb4_0900_bin";
-/// The collations whose sort key is the text without its trailing spaces.
-const PAD_COLLATIONS: [&str; 4] = ["utf8mb4_bin", "utf8_bin", "ascii_bin", "latin1_bin"];
 
 /// The value of `tidb_row_format_version`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -135,17 +132,13 @@ fn key_prefix(table: &TableInfo, column: &ColumnInfo) -> Option<usize> {
 
 /// What a key holds of each string.
 fn sort_keys(field: &FieldType, prefix: Option<usize>, strings: &BinaryArray) -> Result<BinaryArray> {
-    let collation = field.collation.as_str();
-    let trims = field.is_text() && collation != NO_PAD_COLLATION;
-    ensure!(!trims || PAD_COLLATIONS.contains(&collation), "a key in {collation} cannot be encoded");
-    let counts_chars = field.charset.starts_with("utf8");
+    let collation = Collation::named(&field.collation);
+    let collation = collation.ok_or_else(|| error!("a key in {} cannot be encoded", field.collation))?;
+    let counts_chars = !matches!(field.charset.as_str(), "binary" | "latin1");
     let key = |string: &[u8]| {
         let mut starts = (0..string.len()).filter(|&at| !counts_chars || string[at] & 0xc0 != 0x80);
-        let mut key = &string[..prefix.and_then(|prefix| starts.nth(prefix)).unwrap_or(string.len())];
-        while let (true, [rest @ .., b' ']) = (trims, key) {
-            key = rest;
-        }
-        key.to_vec()
+        let end = prefix.and_then(|prefix| starts.nth(prefix)).unwrap_or(string.len());
+        collation.sort_key(&string[..end]).into_owned()
     };
     Ok(strings.iter().map(|string| string.map(key)).collect())
 }
@@ -153,9 +146,12 @@ fn sort_keys(field: &FieldType, prefix: Option<usize>, strings: &BinaryArray) ->
 /// Whether a key column's value cannot be told from its sort key, so that the row holds it too.
 fn needs_copy(field: &FieldType) -> bool {
     let is_varchar = matches!(field.code, TypeCode::VARCHAR | TypeCode::VAR_STRING);
-    field.is_text()
-        && field.collation != NO_PAD_COLLATION
-        && (is_varchar || !field.collation.ends_with("_bin"))
+    match Collation::named(&field.collation) {
+        _ if !field.is_text() => false,
+        Some(Collation::Binary | Collation::Bin0900) => false,
+        Some(Collation::Bin) => is_varchar,
+        _ => true,
+    }
 }
 
 fn pair<'a>(
@@ -191,8 +187,7 @@ impl Source {
         let blame = |error: Error| error.within(format_args!("column {name}"));
         let is_stored = *array.data_type() == column.stored_type();
         let stored = if is_stored { array.clone() } else { column.field_type.store(array).map_err(blame)? };
-        let takes_null = column.is_nullable() && !column.field_type.has(FieldType::PREVENT_NULL);
-        ensure!(takes_null || array.null_count() == 0, "column {name} cannot be NULL");
+        ensure!(column.is_nullable() || array.null_count() == 0, "column {name} cannot be NULL");
         Ok(Self {
             id: column.id.try_into().map_err(|_| error!("column {name} has the id {}", column.id))?,
             omits_null: column.default.is_none() && column.origin_default.is_none(),

@@ -54,9 +54,15 @@ impl RowLayout {
         Ok(())
     }
 
-    /// Passes over the cells of an unknown column, such as one dropped before we first saw the table.
+    /// Passes over the cells of a column from now on, unless it is part of the handle.
     pub fn ignore(&mut self, column_id: i64) {
-        if !self.ignored.contains(&column_id) {
+        let is_key = match &self.handle {
+            Handle::Hidden => false,
+            Handle::Int(id) => *id == column_id,
+            Handle::Common(ids) => ids.contains(&column_id),
+        };
+        if !is_key && !self.ignored.contains(&column_id) {
+            self.columns.retain(|(id, _)| *id != column_id);
             self.ignored.push(column_id);
         }
     }

@@ -5,6 +5,7 @@
 
 mod fill;
 mod partition;
+mod placement;
 mod shown;
 mod table;
 mod types;
@@ -12,6 +13,7 @@ mod types;
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub use partition::{Partition, PartitionInfo, PartitionKind};
+pub use placement::{PartitionValue, Placement};
 pub use shown::parse_vector;
 pub use table::{ColumnInfo, HandleKind, IndexColumn, IndexInfo, ReplicaInfo, TableInfo, ViewInfo};
 pub(crate) use types::Storage;
@@ -63,6 +65,8 @@ impl State {
     pub const DELETE_REORGANIZATION: Self = Self(4);
     /// The only state that queries see.
     pub const PUBLIC: Self = Self(5);
+    /// A new partition waits for its columnar replicas.
+    pub const REPLICA_ONLY: Self = Self(6);
 }
 
 /// A database.
@@ -96,17 +100,20 @@ impl DbInfo {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Action(pub u32);
 
-impl Action {
-    /// CREATE DATABASE.
-    pub const CREATE_DATABASE: Self = Self(1);
-    /// DROP DATABASE.
-    pub const DROP_DATABASE: Self = Self(2);
-    /// CREATE TABLE.
-    pub const CREATE_TABLE: Self = Self(3);
-    /// DROP TABLE.
-    pub const DROP_TABLE: Self = Self(4);
-    /// TRUNCATE TABLE, which gives the table a new id.
-    pub const TRUNCATE_TABLE: Self = Self(11);
+macro_rules! actions {
+    ($($name:ident = $code:literal),+) => {
+        impl Action {
+            $(#[doc = concat!("`", stringify!($name), "`.")] pub const $name: Self = Self($code);)+
+        }
+    };
+}
+
+actions! {
+    CREATE_DATABASE = 1, DROP_DATABASE = 2, CREATE_TABLE = 3, DROP_TABLE = 4, ADD_COLUMN = 5, DROP_COLUMN = 6,
+    TRUNCATE_TABLE = 11, MODIFY_COLUMN = 12, RENAME_TABLE = 14, SET_DEFAULT = 15, ADD_PARTITION = 19,
+    DROP_PARTITION = 20, CREATE_VIEW = 21, TRUNCATE_PARTITION = 23, DROP_VIEW = 24, RECOVER_TABLE = 25,
+    EXCHANGE_PARTITION = 42, RENAME_TABLES = 47, RECOVER_DATABASE = 63, REORGANIZE_PARTITION = 64,
+    PARTITION_BY = 71, REMOVE_PARTITIONING = 72
 }
 
 /// The objects that one schema version touched. It does not say how: reload them.

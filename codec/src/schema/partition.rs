@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Name, State, null_as_default};
+use super::{Action, Name, State, null_as_default};
 
 /// The method of partitioning.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ pub struct PartitionInfo {
     pub columns: Vec<Name>,
     /// If not, the rows use the table's id after all.
     pub enable: bool,
-    /// The partitions that queries see.
+    /// The partitions, in the order that the method needs.
     #[serde(deserialize_with = "null_as_default")]
     pub definitions: Vec<Partition>,
     /// The partitions that a DDL statement is adding.
@@ -42,8 +42,18 @@ pub struct PartitionInfo {
     /// Those that it is removing.
     #[serde(rename = "dropping_definitions", deserialize_with = "null_as_default")]
     pub dropping: Vec<Partition>,
-    /// How far that statement has come.
+    /// The kind of that statement. Releases before 8.5 do not say.
+    pub ddl_action: Action,
+    /// How far it has come.
     pub ddl_state: State,
+}
+
+impl PartitionInfo {
+    /// Whether queries see one of the definitions. `DROP PARTITION` hides its own before it removes them.
+    pub fn shows(&self, partition: &Partition) -> bool {
+        self.ddl_action != Action::DROP_PARTITION
+            || self.dropping.iter().all(|other| other.id != partition.id)
+    }
 }
 
 /// One partition.

@@ -14,6 +14,7 @@ use arrow::error::ArrowError;
 
 use super::{FieldType, TypeCode};
 use crate::Result;
+use crate::collation::Collation;
 use crate::error::{ensure, error};
 use crate::json::Json;
 use crate::wire::Take;
@@ -30,9 +31,15 @@ impl FieldType {
         number.checked_sub(1).map_or(Some(String::new()), |at| self.elements.get(at as usize).cloned())
     }
 
-    /// The inverse of [`Self::name_of`]. Names must match exactly.
+    /// The inverse of [`Self::name_of`]. A name that is no element may equal one under the collation.
     pub fn number_of(&self, text: &str) -> Option<u64> {
-        let position = |name| self.elements.iter().position(|element| element == name);
+        let position = |name: &str| {
+            self.elements.iter().position(|element| element == name).or_else(|| {
+                let collation = Collation::named(&self.collation)?;
+                let key = collation.sort_key(name.as_bytes());
+                self.elements.iter().position(|element| collation.sort_key(element.as_bytes()) == key)
+            })
+        };
         match self.code {
             TypeCode::SET if text.is_empty() => Some(0),
             TypeCode::SET => text

@@ -119,7 +119,9 @@ impl TableInfo {
     /// The ids that key the rows a query sees: the partitions', or else the table's own.
     pub fn physical_ids(&self) -> Vec<i64> {
         match self.partitioning() {
-            Some(info) => info.definitions.iter().map(|partition| partition.id).collect(),
+            Some(info) => {
+                info.definitions.iter().filter(|each| info.shows(each)).map(|each| each.id).collect()
+            }
             None => vec![self.id],
         }
     }

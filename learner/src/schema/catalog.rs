@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use tideline_codec::schema::{DbInfo, TableInfo};
 
-/// One table, as of one schema version.
+/// One table or view, as of one schema version.
 #[derive(Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Table {
     /// The name of its database, as written.
     pub database: String,
     /// TiDB's definition.
     pub info: TableInfo,
-    /// Whether this replica keeps its rows.
+    /// Whether this replica keeps its rows. A view has none.
     pub replicated: bool,
 }
 
@@ -29,7 +29,7 @@ pub struct Catalog {
     /// TiDB's schema version.
     pub version: i64,
     pub(super) databases: BTreeMap<i64, DbInfo>,
-    /// By table id, each with the id of its database.
+    /// Tables and views by id, each with the id of its database.
     pub(super) tables: BTreeMap<i64, (i64, Arc<Table>)>,
     by_name: HashMap<(String, String), Arc<Table>>,
 }
@@ -52,12 +52,22 @@ impl Catalog {
 
     /// Every table that has rows, replicated or not, in id order.
     pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
-        self.tables.values().map(|(_, table)| table)
+        self.tables.values().map(|(_, table)| table).filter(|table| table.info.has_rows())
+    }
+
+    /// Every view, in id order.
+    pub fn views(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.tables.values().map(|(_, view)| view).filter(|view| view.info.view.is_some())
     }
 
     /// One table by name.
     pub fn table(&self, database: &str, name: &str) -> Option<&Arc<Table>> {
-        self.by_name.get(&folded(database, name))
+        self.by_name.get(&folded(database, name)).filter(|table| table.info.has_rows())
+    }
+
+    /// One view by name.
+    pub fn view(&self, database: &str, name: &str) -> Option<&Arc<Table>> {
+        self.by_name.get(&folded(database, name)).filter(|view| view.info.view.is_some())
     }
 
     pub(crate) fn table_by_id(&self, id: i64) -> Option<&Arc<Table>> {

@@ -66,9 +66,9 @@ impl Loader<'_> {
             read.extend(infos.into_iter().map(|info| (*database_id, info)));
         }
         for (database_id, info) in read {
-            if info.state == State::PUBLIC && info.has_rows() {
+            if info.state == State::PUBLIC && (info.has_rows() || info.view.is_some()) {
                 let database = databases[&database_id].name.original.clone();
-                let replicated = self.filter.matches(&database, &info.name.original);
+                let replicated = info.has_rows() && self.filter.matches(&database, &info.name.original);
                 tables.insert(info.id, (database_id, Arc::new(Table { database, info, replicated })));
             }
         }

@@ -6,8 +6,7 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Decimal128Array, RecordBatch, UInt32Array};
-use arrow::compute::take_record_batch;
+use arrow::array::{ArrayRef, AsArray, Decimal128Array};
 use arrow::datatypes::Decimal128Type;
 use bytes::Bytes;
 use datafusion::prelude::lit;
@@ -15,17 +14,17 @@ use datafusion::sql::sqlparser::ast::{
     self, Assignment, AssignmentTarget, FromTable, ObjectName, SetExpr, TableFactor, TableObject,
 };
 use tideline_codec::key;
-use tideline_codec::row::{HandleEncoder, RowEncoder, RowFormat};
-use tideline_codec::schema::{ColumnInfo, FieldType, HandleKind, TableInfo};
-use tideline_query::rows::Rows;
+use tideline_codec::row::RowFormat;
+use tideline_codec::schema::{ColumnInfo, FieldType, TableInfo};
 use tideline_query::{Error, ErrorKind};
 
-use super::expr::{Compiled, is_default};
-use super::types::{ANY_INTEGER, convert, fit};
-use super::{lookup, name_parts, refuse_rest, table_name, unsupported};
+use super::expr::{Compiled, assignable, is_default};
+use super::rows::{Home, handle_kind, handle_of, record_key, repeat, without_prefix};
+use super::values::{ANY_INTEGER, convert};
+use super::{Context, lookup, name_parts, parse_expr, refuse_rest, unsupported};
+use crate::Result;
 use crate::catalog::Table;
 use crate::txn::{BATCH_KEYS, Changes, Pair, Txn};
-use crate::{Playground, Result};
 
 /// A statement that has only clauses that we support. It can run again after a conflict.
 pub struct Dml {
@@ -69,34 +68,30 @@ impl Dml {
         Ok(Self { table, action })
     }
 
-    /// Returns the number of rows inserted or matched.
-    pub async fn run(
-        &self,
-        playground: &Playground,
-        database: &str,
-        format: RowFormat,
-        txn: &mut Txn,
-    ) -> Result<u64> {
-        let table = &playground.catalog.table(&table_name(&self.table, database)?).await?;
-        let mut run = Run { playground, table, format, txn, changes: Changes::new(), arriving: Vec::new() };
+    /// Returns the number of rows inserted or matched, and the definition that they were written under.
+    pub async fn run(&self, context: &Context<'_>, txn: &mut Txn) -> Result<(u64, Arc<Table>)> {
+        let table = context.table(&self.table).await?;
+        let mut run = Run::new(context, &table, txn);
         let count = match &self.action {
             Action::Insert { columns, rows } => run.insert(columns, rows).await?,
             Action::Update { assignments, filter } => run.modify(filter.as_ref(), Some(assignments)).await?,
             Action::Delete { filter } => run.modify(filter.as_ref(), None).await?,
         };
-        run.finish().await.map(|()| count as u64)
+        run.finish().await?;
+        Ok((count as u64, table))
     }
 }
 
 /// One attempt at a statement.
-struct Run<'a> {
-    playground: &'a Playground,
+pub struct Run<'a> {
+    context: &'a Context<'a>,
     table: &'a Table,
-    format: RowFormat,
     txn: &'a mut Txn,
     changes: Changes,
     /// Rows whose keys must be free: new ones, and those that an update moved.
     arriving: Vec<Pair>,
+    /// The changes again, for the partitions that DDL is swapping in or out.
+    mirrored: Changes,
 }
 
 /// What an `UPDATE` gives a column.
@@ -105,16 +100,20 @@ enum NewValue {
     Computed(Compiled),
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    pub fn new(context: &'a Context<'a>, table: &'a Table, txn: &'a mut Txn) -> Self {
+        Self { context, table, txn, changes: Changes::new(), arriving: Vec::new(), mirrored: Changes::new() }
+    }
+
     async fn insert(&mut self, names: &[ObjectName], rows: &[Vec<ast::Expr>]) -> Result<usize> {
-        let (Playground { evaluator, catalog, .. }, info) = (self.playground, &self.table.info);
+        let (Context { evaluator, catalog, .. }, info) = (self.context, &self.table.info);
         let given = match names {
-            [] if !rows.iter().all(Vec::is_empty) => info.columns.iter().collect(),
+            [] if !rows.iter().all(Vec::is_empty) => info.public_columns().collect(),
             names => columns_named(info, names)?,
         };
         let values = evaluator.columns(&given, rows)?;
         let mut arrays = Vec::new();
-        for column in &info.columns {
+        for column in info.public_columns() {
             let mut array = match given.iter().position(|given| given.id == column.id) {
                 Some(position) => Arc::clone(&values[position]),
                 None => repeat(&evaluator.default(column)?, rows.len())?,
@@ -124,20 +123,36 @@ impl Run<'_> {
                 let given =
                     wide.as_primitive::<Decimal128Type>().iter().map(|id| id.filter(|&id| id != 0)).collect();
                 let ids = Decimal128Array::from(catalog.auto_ids(self.table, given).await?);
-                array = fit(column, &ids.with_data_type(ANY_INTEGER))?;
+                array = evaluator.rules.fit(column, &ids.with_data_type(ANY_INTEGER))?;
             }
             arrays.push(array);
         }
-        let values = self.encode(&arrays)?;
-        let keys = match self.keys(&arrays)? {
-            Some(keys) => keys,
+        self.generate(&mut arrays)?;
+        let values = self.table.encode(&arrays, self.context.format)?;
+        let handles = match self.table.handles(&arrays)? {
+            Some(handles) => handles,
             None => {
                 let row_ids = catalog.auto_ids(self.table, vec![None; rows.len()]).await?;
-                row_ids.iter().map(|&id| key::record(info.id, &key::int_handle(id as i64)).into()).collect()
+                row_ids.iter().map(|&id| key::int_handle(id as i64).to_vec().into()).collect()
             }
         };
-        self.arriving.extend(keys.into_iter().zip(values));
+        for ((home, handle), value) in self.table.homes(&arrays)?.into_iter().zip(handles).zip(values) {
+            self.mirror(home, &handle, Some(&value));
+            self.arriving.push((record_key(home.id, &handle), value));
+        }
         Ok(rows.len())
+    }
+
+    /// Computes the stored generated columns, each of which may use those before it.
+    fn generate(&self, arrays: &mut [ArrayRef]) -> Result<()> {
+        let (evaluator, info) = (&self.context.evaluator, &self.table.info);
+        for column in info.public_columns().filter(|column| column.generated_stored) {
+            let expr = evaluator
+                .compile(evaluator.plan(&parse_expr(&column.generated_expr_string)?, info)?, info)?;
+            arrays[column.offset as usize] =
+                evaluator.rules.fit(column, &expr.evaluate(arrays, arrays[0].len())?)?;
+        }
+        Ok(())
     }
 
     /// Updates the rows that match, or deletes them if there are no assignments.
@@ -146,35 +161,35 @@ impl Run<'_> {
         filter: Option<&ast::Expr>,
         assignments: Option<&[Assignment]>,
     ) -> Result<usize> {
-        let (evaluator, Table { info, rows, .. }) = (&self.playground.evaluator, self.table);
-        let schema = lookup::schema(info, rows)?;
-        let filter = filter.map_or(Ok(lit(true)), |filter| evaluator.plan(filter, &schema))?;
-        let new_value = |assignment: &Assignment| match &assignment.value {
-            expr if is_default(expr) => Ok(NewValue::Default),
-            expr => evaluator.compile(evaluator.plan(expr, &schema)?, &schema).map(NewValue::Computed),
-        };
+        let (evaluator, info) = (&self.context.evaluator, &self.table.info);
+        let filter = filter.map_or(Ok(lit(true)), |filter| evaluator.plan(filter, info))?;
         let targets = assignments.into_iter().flatten().map(|assignment| match &assignment.target {
             AssignmentTarget::ColumnName(name) => Ok(name.clone()),
             tuple @ AssignmentTarget::Tuple(_) => Err(unsupported(format!("SET {tuple}"))),
         });
         let targets = columns_named(info, &targets.collect::<Result<Vec<_>>>()?)?;
-        let new_values = assignments.into_iter().flatten().map(new_value).collect::<Result<Vec<_>>>()?;
+        let new_value = |(column, assignment): (_, &Assignment)| match &assignment.value {
+            expr if is_default(expr) => Ok((column, NewValue::Default)),
+            expr => Ok((
+                assignable(column)?,
+                NewValue::Computed(evaluator.compile(evaluator.plan(expr, info)?, info)?),
+            )),
+        };
+        let new_values = targets.into_iter().zip(assignments.into_iter().flatten()).map(new_value);
+        let new_values = new_values.collect::<Result<Vec<_>>>()?;
 
-        let candidates = lookup::candidates(info, &filter, evaluator, self.txn).await?;
-        let (filter, mut count) = (evaluator.compile(filter, &schema)?, 0);
-        for page in candidates.chunks(BATCH_KEYS) {
-            let batch = decode(rows, page)?;
-            let matched = filter.select(&batch)?;
-            let keys = matched.iter().map(|&row| page[row].0.clone());
+        let (compiled, mut count) = (evaluator.compile(filter.clone(), info)?, 0);
+        for page in lookup::candidates(info, &filter, &compiled, self.txn).await?.chunks(BATCH_KEYS) {
+            let matched = compiled.select(&without_prefix(page))?;
+            let matched = Vec::from_iter(matched.into_iter().map(|row| page[row].clone()));
             count += matched.len();
-            if assignments.is_some() {
-                let batch = take_record_batch(
-                    &batch,
-                    &UInt32Array::from_iter(matched.iter().map(|&row| row as u32)),
-                )?;
-                self.update(keys.collect(), &batch, &targets, &new_values)?;
-            } else {
-                self.changes.extend(keys.map(|key| (key, None)));
+            let old = self.table.decode(&matched)?;
+            for ((key, _), home) in matched.iter().zip(self.table.homes(&old)?) {
+                self.mirror(home, handle_of(key), None);
+            }
+            match assignments {
+                Some(_) => self.update(&matched, &old, &new_values)?,
+                None => self.changes.extend(matched.into_iter().map(|(key, _)| (key, None))),
             }
             tokio::task::yield_now().await;
         }
@@ -182,107 +197,81 @@ impl Run<'_> {
     }
 
     /// As in TiDB, and unlike MySQL, every assignment sees the old row.
-    fn update(
-        &mut self,
-        keys: Vec<Bytes>,
-        old: &RecordBatch,
-        targets: &[&ColumnInfo],
-        new: &[NewValue],
-    ) -> Result<()> {
-        let mut arrays = old.columns().to_vec();
-        for (column, value) in targets.iter().zip(new) {
+    fn update(&mut self, rows: &[Pair], old: &[ArrayRef], new: &[(&ColumnInfo, NewValue)]) -> Result<()> {
+        let (evaluator, mut arrays) = (&self.context.evaluator, old.to_vec());
+        for (column, value) in new {
             arrays[column.offset as usize] = match value {
-                NewValue::Default => repeat(&self.playground.evaluator.default(column)?, keys.len())?,
-                NewValue::Computed(expr) => fit(column, &expr.evaluate(old)?)?,
+                NewValue::Default => repeat(&evaluator.default(column)?, rows.len())?,
+                NewValue::Computed(expr) => evaluator.rules.fit(column, &expr.evaluate(old, rows.len())?)?,
             };
         }
-        let values = self.encode(&arrays)?;
-        let new_keys = self.keys(&arrays)?.unwrap_or_else(|| keys.clone());
-        for ((key, new_key), value) in keys.into_iter().zip(new_keys).zip(values) {
-            if key == new_key {
-                self.changes.insert(key, Some(value));
+        self.generate(&mut arrays)?;
+        let values = self.table.encode(&arrays, self.context.format)?;
+        let (handles, homes) = (self.table.handles(&arrays)?, self.table.homes(&arrays)?);
+        for (row, ((key, _), value)) in rows.iter().zip(values).enumerate() {
+            let handle = handles.as_ref().map_or(handle_of(key), |handles| &handles[row]);
+            self.mirror(homes[row], handle, Some(&value));
+            let new_key = record_key(homes[row].id, handle);
+            if *key == new_key {
+                self.changes.insert(new_key, Some(value));
             } else {
-                self.changes.insert(key, None);
+                self.changes.insert(key.clone(), None);
                 self.arriving.push((new_key, value));
             }
         }
         Ok(())
     }
 
+    /// A new value wins over the deletion of another row's old one.
+    fn mirror(&mut self, home: Home, handle: &[u8], value: Option<&Bytes>) {
+        if let Some(id) = home.mirror {
+            let change = self.mirrored.entry(record_key(id, handle)).or_default();
+            *change = value.filter(|_| self.table.fills_mirror()).cloned().or(change.take());
+        }
+    }
+
+    /// Writes rows again as the DDL in progress wants them, in its own format.
+    pub async fn backfill(mut self, keys: &[Bytes]) -> Result<()> {
+        let rows = self.txn.read_for_write(keys).await?;
+        let columns = self.table.decode(&rows)?;
+        let values = self.table.encode(&columns, RowFormat::V2)?;
+        for (((key, _), home), value) in rows.into_iter().zip(self.table.homes(&columns)?).zip(values) {
+            match home.mirror {
+                Some(_) => self.mirror(home, handle_of(&key), Some(&value)),
+                None => drop(self.changes.insert(key, Some(value))),
+            }
+        }
+        self.finish().await
+    }
+
     async fn finish(mut self) -> Result<()> {
-        let duplicate = |key: &Bytes, value: &Bytes| duplicate(self.table, key, value);
         let mut untouched = Vec::new();
         for (key, value) in &self.arriving {
             match self.changes.insert(key.clone(), Some(value.clone())) {
-                Some(Some(_)) => return Err(duplicate(key, value)?),
+                Some(Some(_)) => return Err(self.duplicate((key.clone(), value.clone()))?),
                 Some(None) => {}
                 None => untouched.push(key.clone()),
             }
         }
-        if let Some((key, value)) = self.txn.read_for_write(&untouched).await?.first() {
-            return Err(duplicate(key, value)?);
+        if let Some(taken) = self.txn.read_for_write(&untouched).await?.into_iter().next() {
+            return Err(self.duplicate(taken)?);
         }
-        self.txn.table_ids.insert(self.table.info.id);
+        self.txn.read_for_write(&Vec::from_iter(self.mirrored.keys().cloned())).await?;
+        self.changes.append(&mut self.mirrored);
         self.txn.write(self.changes).await
     }
 
-    fn encode(&self, arrays: &[ArrayRef]) -> Result<Vec<Bytes>> {
-        let mut encoder = RowEncoder::new(&self.table.info, arrays, self.format).map_err(Error::invalid)?;
-        let encode = |row| {
-            let mut value = Vec::new();
-            encoder.encode_into(row, &mut value);
-            value.into()
+    /// The error that names a row's key as taken.
+    fn duplicate(&self, row: Pair) -> Result<Error> {
+        let (columns, info) = (self.table.decode(&[row])?, &self.table.info);
+        let part = |column: &&ColumnInfo| {
+            let text = self.context.evaluator.rules.text(column, &columns[column.offset as usize]);
+            text.map_or("?".into(), |text| text.value(0).to_owned())
         };
-        Ok((0..arrays[0].len()).map(encode).collect())
+        let (parts, name) =
+            (Vec::from_iter(handle_kind(info)?.columns().iter().map(part)).join(", "), &info.name);
+        Ok(Error::new(ErrorKind::AlreadyExists, format!("duplicate primary key ({parts}) in table {name}")))
     }
-
-    /// The keys of whole rows, unless the table's handles are hidden.
-    fn keys(&self, arrays: &[ArrayRef]) -> Result<Option<Vec<Bytes>>> {
-        let parts = key_arrays(&self.table.info, arrays)?;
-        (!parts.is_empty()).then(|| record_keys(&self.table.info, &parts)).transpose()
-    }
-}
-
-pub fn handle_kind(table: &TableInfo) -> Result<HandleKind<'_>> {
-    table.handle_kind().map_err(Error::internal)
-}
-
-/// Of one array for each column, those of the handle's.
-pub fn key_arrays(table: &TableInfo, arrays: &[ArrayRef]) -> Result<Vec<ArrayRef>> {
-    Ok(handle_kind(table)?
-        .columns()
-        .iter()
-        .map(|column| Arc::clone(&arrays[column.offset as usize]))
-        .collect())
-}
-
-/// The raw keys of a clustered table, from one array for each column of its handle.
-pub fn record_keys(table: &TableInfo, parts: &[ArrayRef]) -> Result<Vec<Bytes>> {
-    let mut encoder = HandleEncoder::new(table, parts).map_err(Error::invalid)?;
-    let encode = |row| {
-        let mut raw = key::record(table.id, &[]);
-        encoder.encode_into(row, &mut raw);
-        raw.into()
-    };
-    Ok((0..parts[0].len()).map(encode).collect())
-}
-
-pub fn decode(rows: &Rows, pairs: &[Pair]) -> Result<RecordBatch> {
-    let prefix_len = key::record(0, &[]).len();
-    rows.decode(&pairs.iter().map(|(key, value)| (&key[prefix_len..], value)).collect::<Vec<_>>())
-}
-
-/// The error that names a row's key as taken.
-fn duplicate(table: &Table, key: &Bytes, value: &Bytes) -> Result<Error> {
-    let row = decode(&table.rows, &[(key.clone(), value.clone())])?;
-    let parts = key_arrays(&table.info, row.columns())?;
-    let parts = parts.iter().map(|part| arrow::util::display::array_value_to_string(part, 0));
-    let (parts, name) = (parts.collect::<Result<Vec<_>, _>>()?.join(", "), &table.info.name);
-    Ok(Error::new(ErrorKind::AlreadyExists, format!("duplicate primary key ({parts}) in table {name}")))
-}
-
-fn repeat(value: &ArrayRef, count: usize) -> Result<ArrayRef> {
-    Ok(arrow::compute::take(value, &UInt32Array::from(vec![0; count]), None)?)
 }
 
 fn named_table(relation: &TableFactor) -> Result<ObjectName> {
@@ -300,7 +289,7 @@ fn columns_named<'a>(table: &'a TableInfo, names: &[ObjectName]) -> Result<Vec<&
             [qualifier, bare] => table.name.matches(qualifier) && column.name.matches(bare),
             _ => false,
         };
-        match table.columns.iter().find(is_named) {
+        match table.public_columns().find(is_named) {
             Some(column) if columns.contains(&column) => {
                 return Err(Error::invalid(format!("{name} is named twice")));
             }

@@ -2,67 +2,52 @@
 
 use arrow::array::{ArrayRef, UInt32Array};
 use arrow::compute::{concat, take};
-use bytes::Bytes;
-use datafusion::common::DFSchema;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{BinaryExpr, Operator};
 use datafusion::prelude::Expr;
-use tideline_codec::key;
 use tideline_codec::schema::{ColumnInfo, TableInfo, TypeCode};
-use tideline_query::Error;
-use tideline_query::rows::Rows;
 
-use super::dml::{decode, handle_kind, record_keys};
-use super::{Evaluator, types};
+use super::expr::Compiled;
+use super::rows::{handle_kind, handles, record_key, record_range, without_prefix};
+use super::values::Rules;
 use crate::Result;
 use crate::txn::{Pair, Txn};
 
 /// Lists on several key columns multiply. Past this many keys, we scan.
 const MAX_KEYS: usize = 100_000;
 
-/// Reads for writing every row that matches `filter`, and perhaps others.
+/// Reads for writing every row that matches `filter`, which is `compiled`, and perhaps others.
 pub async fn candidates(
     table: &TableInfo,
     filter: &Expr,
-    evaluator: &Evaluator,
+    compiled: &Compiled,
     txn: &mut Txn,
 ) -> Result<Vec<Pair>> {
-    let handle = handle_kind(table)?;
-    if let Some(arrays) = key_values(handle.columns(), filter) {
-        let mut keys = record_keys(table, &arrays)?;
+    let ids = table.physical_ids();
+    if let Some(arrays) = key_values(handle_kind(table)?.columns(), filter, MAX_KEYS / ids.len().max(1)) {
+        let handles = handles(table, &arrays)?;
+        let mut keys =
+            Vec::from_iter(ids.iter().flat_map(|id| handles.iter().map(|handle| record_key(*id, handle))));
         keys.sort();
         keys.dedup();
         return txn.read_for_write(&keys).await;
     }
-    // Most rows fail the filter, so decode only the columns that it needs.
-    let named = filter.column_refs();
-    let is_needed = |column: &ColumnInfo| {
-        handle.columns().contains(&column) || named.iter().any(|named| named.name == column.name.lower)
-    };
-    let mut narrow = table.clone();
-    narrow.columns.retain(is_needed);
-    let rows = Rows::new(&narrow)?;
-    let filter = evaluator.compile(filter.clone(), &schema(table, &rows)?)?;
-    let range = key::record_range(table.id);
-    txn.scan_for_write(Bytes::from(range.start)..range.end.into(), |page| {
-        filter.select(&decode(&rows, page)?)
-    })
-    .await
-}
-
-/// The names that expressions on a table may use.
-pub fn schema(table: &TableInfo, rows: &Rows) -> Result<DFSchema, Error> {
-    let name = datafusion::common::TableReference::bare(table.name.lower.as_str());
-    Ok(DFSchema::try_from_qualified_schema(name, &rows.schema())?)
+    let mut found = Vec::new();
+    for id in ids {
+        found.extend(
+            txn.scan_for_write(record_range(id), |page| compiled.select(&without_prefix(page))).await?,
+        );
+    }
+    Ok(found)
 }
 
 /// Every combination of the values that `filter` allows in the key's columns, if it lists them all.
-fn key_values(key: &[&ColumnInfo], filter: &Expr) -> Option<Vec<ArrayRef>> {
+fn key_values(key: &[&ColumnInfo], filter: &Expr, most: usize) -> Option<Vec<ArrayRef>> {
     let terms = split_conjunction(filter);
     let listed = |column: &&ColumnInfo| terms.iter().find_map(|term| listed_values(column, term));
     let lists: Vec<_> = key.iter().map(listed).collect::<Option<_>>()?;
     let count =
-        lists.iter().try_fold(1, |count, list| list.len().checked_mul(count).filter(|&n| n <= MAX_KEYS))?;
+        lists.iter().try_fold(1, |count, list| list.len().checked_mul(count).filter(|&n| n <= most))?;
     let mut period = 1;
     let spread = |list: &ArrayRef| {
         let positions =
@@ -90,7 +75,7 @@ fn listed_values(column: &ColumnInfo, term: &Expr) -> Option<ArrayRef> {
             text if text.is_string() => field.is_string() || field.code == TypeCode::DATE,
             _ => false,
         };
-        types::fit(column, &value).ok().filter(|_| is_exact)
+        Rules::default().fit(column, &value).ok().filter(|_| is_exact)
     };
     let values: Vec<_> = literals.into_iter().map(value).collect::<Option<_>>()?;
     concat(&values.iter().map(AsRef::as_ref).collect::<Vec<_>>()).ok()

@@ -8,30 +8,78 @@ mod dml;
 mod expr;
 mod extension;
 mod lookup;
+mod rows;
 mod types;
+mod values;
 
 use std::fmt::Display;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Duration;
 
-use datafusion::sql::sqlparser::ast::{ObjectName, Statement};
+use datafusion::sql::sqlparser::ast::{
+    Expr, ObjectName, Statement, Value, ValueWithSpan, VisitMut, visit_expressions_mut,
+};
 use datafusion::sql::sqlparser::dialect::MySqlDialect;
-use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::Token;
+use tideline_codec::row::RowFormat;
 use tideline_query::Error;
 
 pub use self::ddl::{Ddl, define_table};
-#[cfg(test)]
-pub use self::dml::decode;
-pub use self::dml::{Dml, key_arrays};
+pub use self::dml::Dml;
 pub use self::expr::Evaluator;
 pub use self::extension::Extension;
+pub use self::rows::{Duty, key_arrays};
+#[cfg(test)]
+pub use self::rows::{record_range, without_prefix};
 use crate::Result;
-use crate::catalog::TableName;
+use crate::catalog::{Catalog, Table, TableName};
 
-/// Parses one of our own statements.
+/// What a statement takes from its session.
+pub struct Context<'a> {
+    pub catalog: &'a Catalog,
+    pub evaluator: Evaluator,
+    pub database: &'a str,
+    pub format: RowFormat,
+    /// How long DDL stays in each intermediate state.
+    pub ddl_pause: Duration,
+}
+
+impl Context<'_> {
+    /// Refuses a view.
+    async fn table(&self, name: &ObjectName) -> Result<Arc<Table>> {
+        let table = self.catalog.table(&table_name(name, self.database)?).await?;
+        table.info.has_rows().then_some(table).ok_or_else(|| Error::invalid(format!("{name} is a view")))
+    }
+}
+
+/// Parses one statement.
 pub fn parse(sql: &str) -> Result<Statement> {
-    Parser::new(&MySqlDialect {})
-        .try_with_sql(sql)
-        .and_then(|mut text| text.parse_statement())
-        .map_err(Error::internal)
+    parse_all(sql, |parser| parser.parse_statement())
+}
+
+fn parse_expr(sql: &str) -> Result<Expr> {
+    parse_all(sql, |parser| parser.parse_expr())
+}
+
+fn parse_all<T>(sql: &str, parse: impl FnOnce(&mut Parser) -> Result<T, ParserError>) -> Result<T> {
+    let whole =
+        |mut parser| parse(&mut parser).and_then(|parsed| parser.expect_token(&Token::EOF).map(|_| parsed));
+    Parser::new(&MySqlDialect {}).try_with_sql(sql).and_then(whole).map_err(Error::invalid)
+}
+
+/// Text that parses to `node` again. The parser undoes the escapes in a string, and does not print them.
+fn sql_text<T: VisitMut + Display>(mut node: T) -> String {
+    let _: ControlFlow<()> = visit_expressions_mut(&mut node, |expr| {
+        if let Expr::Value(ValueWithSpan { value, .. }) = expr
+            && let Value::SingleQuotedString(text) | Value::DoubleQuotedString(text) = value
+        {
+            *value = Value::Placeholder(format!("'{}'", text.replace('\\', "\\\\").replace('\'', "''")));
+        }
+        ControlFlow::Continue(())
+    });
+    node.to_string()
 }
 
 /// Refuses the words of `rest` that are not among the `expected` ones.

@@ -8,7 +8,7 @@ mod errors;
 mod gc;
 mod large;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -109,6 +109,10 @@ impl Cluster {
         })
     }
 
+    pub fn pd(&self) -> &Pd {
+        self.kv.pd()
+    }
+
     /// Makes a region start at a raw key, as TiDB does it: by asking the leader of the key's region.
     pub async fn split(&self, raw_key: &[u8]) -> Result<()> {
         let send = |mut route: Route| async move {
@@ -147,7 +151,6 @@ impl Cluster {
             first_locked: None,
             held: BTreeMap::new(),
             written_bytes: 0,
-            table_ids: BTreeSet::new(),
         })
     }
 }
@@ -171,8 +174,6 @@ pub struct Txn {
     first_locked: Option<Bytes>,
     held: BTreeMap<Bytes, Held>,
     written_bytes: usize,
-    /// The tables that it has written to.
-    pub table_ids: BTreeSet<i64>,
 }
 
 impl Txn {

@@ -66,7 +66,7 @@ impl Comparer {
             let fill = column.fill().unwrap_or_default();
             (
                 Field::new(&column.name.original, shown.clone(), true),
-                ColumnRead { id: ColumnId(column.id), shown, fill },
+                ColumnRead::new(ColumnId(column.id), shown, fill),
             )
         };
         let (fields, reads): (Vec<_>, _) = table.public_columns().map(as_stored).unzip();

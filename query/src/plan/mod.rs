@@ -97,6 +97,7 @@ impl Planner {
         if let Some(kept) = &*query.kept.lock()
             && kept.catalog_version == catalog.version()
             && kept.scope.database == scope.database
+            && kept.scope.settings == scope.settings
             && Arc::ptr_eq(&kept.scope.views, &scope.views)
         {
             return Ok(kept.planned.clone());
@@ -107,6 +108,7 @@ impl Planner {
             catalog,
             database: &scope.database,
             views: &scope.views,
+            settings: &scope.settings,
             usage: &usage,
         };
         let plan = names.plan(query.statement.clone())?;

@@ -101,6 +101,7 @@ pub(super) struct Names<'a> {
     pub(super) catalog: &'a dyn Tables,
     pub(super) database: &'a str,
     pub(super) views: &'a [SessionView],
+    pub(super) settings: &'a crate::Settings,
     pub(super) usage: &'a Usage,
 }
 
@@ -139,7 +140,7 @@ impl Names<'_> {
             let message = format!("table {database}.{name} is not replicated: add it to --tables");
             return Err(Error::new(ErrorKind::Refused, message));
         }
-        let table = Arc::new(ClusterTable::new(table.clone()));
+        let table = Arc::new(ClusterTable::new(table.clone(), self.settings));
         self.usage.tables.borrow_mut().push(table.clone());
         Ok(table)
     }

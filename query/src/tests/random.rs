@@ -99,7 +99,8 @@ fn fill(rng: &mut StdRng, fixture: &Fixture, info: &TableInfo, most_rows: usize)
         }
         commits.push(columns);
     }
-    let (schema, picks) = (rows::schema(info), Vec::from_iter(visible.into_values().flatten()));
+    let (schema, picks) =
+        (rows::schema(info, &Default::default()), Vec::from_iter(visible.into_values().flatten()));
     let shown = |position: usize| {
         let versions: Vec<_> = commits.iter().map(|columns| columns[position].as_ref()).collect();
         let stored = interleave(&versions, &picks).unwrap();
