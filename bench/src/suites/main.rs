@@ -7,6 +7,7 @@ mod attached;
 mod data;
 mod engine;
 mod footprint;
+mod freshness;
 mod memory;
 mod peer;
 mod regions;
@@ -46,6 +47,8 @@ enum Suite {
     Memory(memory::Args),
     /// Restart time, idle CPU and memory with thousands of tables
     Regions(regions::Args),
+    /// How soon a commit can be read: idle, under load, behind locks and across GC
+    Freshness(freshness::Args),
     /// Bank transfers on real PDs and TiKVs while processes are killed. It needs Go, and times nothing
     Soak(soak::Args),
 }
@@ -74,6 +77,7 @@ async fn main() -> Result<()> {
         Suite::Tpch(args) => args.run(tideline, tpch::run).await,
         Suite::Memory(args) => memory::run(&args, &tideline).await,
         Suite::Regions(args) => regions::run(&args, &tideline).await,
+        Suite::Freshness(args) => freshness::run(&args, &tideline).await,
         Suite::Soak(args) => soak::run(args, tideline).await,
     }
 }

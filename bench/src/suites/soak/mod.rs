@@ -20,6 +20,7 @@ use tideline_bench::server::Server;
 use tideline_cluster::{Kv, Pd};
 use tideline_codec::key::meta;
 
+pub use self::cluster::free_address;
 use self::cluster::{Api, Node};
 use crate::setup::{SOURCES, directory, output};
 
