@@ -5,6 +5,7 @@
 
 use std::time::{Duration, Instant};
 
+use tideline_safets::Timestamp;
 use tokio::sync::watch;
 
 use crate::{IssuedTs, Pd, Result};
@@ -26,6 +27,14 @@ impl GcHold {
 }
 
 impl Pd {
+    /// The timestamp below which the row store may lack something. It can be above [`Pd::gc_safe_point`]:
+    /// TiDB raises its own hold, destroys the tables dropped before it, and only then moves the safe point.
+    pub async fn collected_below(&self) -> Result<Timestamp> {
+        // Removing a hold that does not exist is the one way to learn the lowest.
+        let lowest_hold = self.set_service_safe_point("tideline", Timestamp::ZERO, Duration::ZERO);
+        tokio::try_join!(self.gc_safe_point(), lowest_hold).map(|(safe_point, hold)| safe_point.max(hold))
+    }
+
     /// Asks that versions at `read_ts` be kept. PD ignores a hold that comes too late.
     pub async fn hold_gc(&self, read_ts: IssuedTs) -> Result<GcHold> {
         // PD's ids make it unique among all replicas and their restarts.

@@ -10,6 +10,7 @@ use tideline_proto::tikvpb::tikv_client::TikvClient;
 use tideline_safets::RegionId;
 use tonic::transport::Channel;
 
+use crate::locks::Inquiries;
 use crate::retry::Retry;
 use crate::routing::{Route, Router, store_client};
 use crate::{Blocker, Error, Fate, IssuedTs, Pd, Result};
@@ -20,6 +21,7 @@ const PAGE_ROWS: u32 = 1024;
 #[derive(Clone)]
 pub struct Kv {
     pub(crate) router: Arc<Router>,
+    pub(crate) inquiries: Arc<Inquiries>,
 }
 
 /// One stretch of a scan.
@@ -43,7 +45,7 @@ struct Reader<'a> {
 impl Kv {
     /// Reaches the stores that `pd` knows.
     pub fn new(pd: Pd) -> Self {
-        Self { router: Arc::new(Router::new(pd)) }
+        Self { router: Arc::new(Router::new(pd)), inquiries: Arc::default() }
     }
 
     /// The cluster's PD.

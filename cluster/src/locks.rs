@@ -3,9 +3,12 @@
 //! These calls write to the user's cluster. They push a live transaction's `min_commit_ts` and never abort
 //! it; only one whose time to live has run out, by PD's clock, is rolled back.
 
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tideline_codec::{key, region};
 use tideline_proto::kvrpcpb::{
     Action, CheckSecondaryLocksRequest, CheckTxnStatusRequest, CheckTxnStatusResponse, LockInfo,
@@ -16,6 +19,9 @@ use tideline_safets::Timestamp;
 use crate::kv::refusal;
 use crate::routing::Route;
 use crate::{IssuedTs, Kv, Result};
+
+/// Past this many transactions, those that nobody is asking after are forgotten.
+const MAX_REMEMBERED: usize = 1024;
 
 /// A lock that stands in a reader's way. Keys are raw.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,11 +72,47 @@ impl Fate {
     }
 }
 
+/// The last answer about each transaction, by `start_ts` and primary key. One with locks in many regions is
+/// then asked after once for a read, and not once for each region.
+#[derive(Default)]
+pub(crate) struct Inquiries(Mutex<HashMap<(Timestamp, Bytes), Arc<LastAnswer>>>);
+
+type LastAnswer = tokio::sync::Mutex<Option<Answer>>;
+
+#[derive(Clone, Copy)]
+struct Answer {
+    fate: Fate,
+    read_ts: IssuedTs,
+    came_at: Instant,
+}
+
+impl Inquiries {
+    fn about(&self, blocker: &Blocker) -> Arc<LastAnswer> {
+        let mut known = self.0.lock();
+        if known.len() >= MAX_REMEMBERED {
+            known.retain(|_, answer| Arc::strong_count(answer) > 1);
+        }
+        known.entry((blocker.start_ts, Bytes::copy_from_slice(&blocker.primary))).or_default().clone()
+    }
+}
+
+impl Answer {
+    /// Whether asking again for `read_ts`, which has waited since `arrived_at`, would tell no more.
+    fn serves(&self, read_ts: IssuedTs, arrived_at: Instant) -> bool {
+        match self.fate {
+            Fate::Committed(_) | Fate::RolledBack => true,
+            Fate::Open { min_commit_ts } => {
+                min_commit_ts > read_ts.get() || self.read_ts >= read_ts && self.came_at > arrived_at
+            }
+        }
+    }
+}
+
 impl Kv {
     /// Learns a transaction's fate, pushing it past `read_ts` if it can be pushed. If it is over and
     /// matters to the read, clears its locks from the region of the blocked key.
     pub async fn resolve(&self, blocker: &Blocker, read_ts: IssuedTs) -> Result<Fate> {
-        let fate = self.fate(blocker, read_ts).await?;
+        let fate = self.shared_fate(blocker, read_ts).await?;
         match fate {
             Fate::Committed(commit_ts) if commit_ts <= read_ts.get() => {
                 self.finish(&blocker.key, blocker.start_ts, commit_ts).await?;
@@ -79,6 +121,16 @@ impl Kv {
             Fate::Committed(_) | Fate::Open { .. } => {}
         }
         Ok(fate)
+    }
+
+    async fn shared_fate(&self, blocker: &Blocker, read_ts: IssuedTs) -> Result<Fate> {
+        let (arrived_at, turn) = (Instant::now(), self.inquiries.about(blocker));
+        let mut last = turn.lock().await;
+        if let Some(answer) = last.filter(|answer| answer.serves(read_ts, arrived_at)) {
+            return Ok(answer.fate);
+        }
+        let fate = self.fate(blocker, read_ts).await?;
+        Ok(last.insert(Answer { fate, read_ts, came_at: Instant::now() }).fate)
     }
 
     async fn fate(&self, blocker: &Blocker, read_ts: IssuedTs) -> Result<Fate> {

@@ -178,7 +178,7 @@ impl Service {
             spool = written.map_err(|error| Rejected::new(id, error))??;
         }
         let _turn = shared.snapshots.turns.acquire().await;
-        let read_after_arrival = tokio::try_join!(shared.schemas.refresh(), shared.kv.pd().gc_safe_point());
+        let read_after_arrival = tokio::try_join!(shared.schemas.refresh(), shared.kv.pd().collected_below());
         let (_, gc_safe_point) = read_after_arrival.map_err(|error| Rejected::new(id, error))?;
         let stores = shared.stores.clone();
         let staged = tokio::task::spawn_blocking(move || spool.stage(&stores, gc_safe_point)).await;

@@ -83,7 +83,7 @@ impl Replica {
     /// What the gate has done since the start.
     pub async fn read_counters(&self) -> ReadCounters {
         let Some(shared) = &self.shared else { return ReadCounters::default() };
-        shared.mailbox.call(|machine| machine.read_counters()).await.unwrap_or_default()
+        shared.mailbox.ask(|machine| machine.read_counters()).await.unwrap_or_default()
     }
 }
 
@@ -194,7 +194,7 @@ impl Snapshot {
 
     /// TiKV answers below its safe point too, from whatever versions are left.
     async fn check_rowstore(&self, read_ts: IssuedTs) -> Result<(), ReadError> {
-        let (read_ts, oldest) = (read_ts.get(), self.replica.kv.pd().gc_safe_point().await?);
+        let (read_ts, oldest) = (read_ts.get(), self.replica.kv.pd().collected_below().await?);
         if oldest > read_ts { Err(ReadError::Collected { read_ts, oldest }) } else { Ok(()) }
     }
 
