@@ -24,7 +24,7 @@ use super::peer::Peer;
 pub(crate) const RECENT_SECONDS: usize = 6;
 /// The oldest transactions of a region that are timed and listed.
 pub(super) const MAX_TRANSACTIONS: usize = 64;
-/// Past this, neighbours in a backlog share the earlier time of arrival.
+/// At this many, the arrivals of a backlog are rounded down to about half as many even steps.
 const MAX_ARRIVALS: usize = 256;
 /// The upper bounds of a histogram of delays, in seconds.
 const DELAY_BUCKETS: [f64; 15] =
@@ -50,6 +50,11 @@ impl Lag {
     /// The visibility lag: all three parts.
     pub fn total(self) -> Duration {
         self.replication + self.apply + self.lock_wait
+    }
+
+    /// Each part with its name, in the order in which a commit meets them.
+    pub fn parts(self) -> [(&'static str, Duration); 3] {
+        [("replication", self.replication), ("apply", self.apply), ("lock_wait", self.lock_wait)]
     }
 
     /// The longest of some lags.
@@ -159,8 +164,11 @@ impl Activity {
             return;
         }
         if self.arrivals.len() == MAX_ARRIVALS {
-            let pairs = self.arrivals.make_contiguous().chunks_exact(2);
-            self.arrivals = pairs.map(|pair| (pair[1].0, pair[0].1)).collect();
+            let step =
+                now.saturating_sub(self.arrivals[0].1) * 2 / MAX_ARRIVALS as u32 + Duration::from_nanos(1);
+            let slot = |(_, at): &(LogIndex, Duration)| at.as_nanos() / step.as_nanos();
+            let runs = self.arrivals.make_contiguous().chunk_by(|a, b| slot(a) == slot(b));
+            self.arrivals = runs.map(|run| (run[run.len() - 1].0, run[0].1)).collect();
         }
         self.arrivals.push_back((index, now));
     }
@@ -281,5 +289,54 @@ fn makes_version(write: &Write) -> bool {
     match write.kind {
         WriteKind::Put | WriteKind::Delete => write.gc_fence.is_none(),
         WriteKind::Lock | WriteKind::Rollback => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const fn ms(milliseconds: u64) -> Duration {
+        Duration::from_millis(milliseconds)
+    }
+
+    fn commit(commit_ms: u64, confirmed_ms: u64) -> Commit {
+        let [commit_ts, confirmed_ts] = [commit_ms, confirmed_ms].map(|at| Timestamp::compose(at, 0));
+        Commit { region: RegionId(1), commit_ts, confirmed_ts, arrived_at: Duration::ZERO }
+    }
+
+    fn parts_ms(activity: &Activity, now: Duration) -> Option<[u128; 3]> {
+        activity.lag(1, now).map(|lag| lag.parts().map(|(_, part)| part.as_millis()))
+    }
+
+    #[test]
+    fn the_worst_commit_is_split_and_a_lock_adds_only_what_exceeds_it() {
+        let mut activity = Activity::default();
+        assert_eq!(parts_ms(&activity, ms(0)), None);
+        activity.count(&commit(1000, 0), ms(3), ms(1010));
+        activity.count(&commit(1001, 0), ms(5), ms(1007));
+        assert_eq!((parts_ms(&activity, ms(0)), activity.commits(1)), (Some([7, 3, 0]), 2));
+        activity.blocking.insert(Timestamp(1), (Timestamp(1), ms(100)));
+        assert_eq!([104, 125].map(|now| parts_ms(&activity, ms(now))), [Some([7, 3, 0]), Some([7, 3, 15])]);
+    }
+
+    #[test]
+    fn a_key_that_is_committed_late_is_not_slow_replication() {
+        let mut activity = Activity::default();
+        activity.count(&commit(1000, 0), ms(1), ms(1003));
+        activity.count(&commit(1000, 0), ms(1), ms(9000));
+        assert_eq!(parts_ms(&activity, ms(0)), Some([2, 1, 0]));
+        // A reader had it finished.
+        activity.count(&commit(2000, 60_000), ms(1), ms(60_005));
+        assert_eq!(parts_ms(&activity, ms(0)), Some([4, 1, 0]));
+    }
+
+    #[test]
+    fn a_backlog_counts_from_its_first_entry_in_bounded_memory() {
+        let mut activity = Activity::default();
+        (1..=10_000).for_each(|n| activity.arrived(LogIndex(n), ms(n)));
+        assert!(activity.arrivals.len() <= MAX_ARRIVALS);
+        assert_eq!(activity.arrivals.back(), Some(&(LogIndex(10_000), ms(10_000))));
+        assert_eq!(parts_ms(&activity, ms(10_001)), Some([0, 10_000, 0]));
     }
 }

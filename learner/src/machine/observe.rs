@@ -20,11 +20,11 @@ pub(crate) struct Observation {
     /// The ranges whose first snapshot failed, in key order, each with the region and the cause.
     pub(crate) refused: Vec<(KeyRange, RegionId, String)>,
     pub(crate) is_replaying: bool,
-    pub(crate) reads: ReadCounters,
-    pub(crate) delays: CommitDelays,
+    pub(crate) totals: Option<(ReadCounters, CommitDelays)>,
 }
 
 /// A region that has its data.
+#[derive(Clone)]
 pub(crate) struct SeenRegion {
     pub(crate) id: RegionId,
     pub(crate) range: KeyRange,
@@ -53,10 +53,13 @@ pub(crate) enum Pause {
     Schema,
 }
 
+#[derive(Clone)]
 pub(crate) struct SeenTransaction {
     pub(crate) start_ts: Timestamp,
     pub(crate) earliest_commit_ts: Timestamp,
     pub(crate) locks: usize,
+    pub(crate) primary: Vec<u8>,
+    pub(crate) ttl: Duration,
     pub(crate) blocks_for: Option<Duration>,
 }
 
@@ -72,8 +75,7 @@ impl Machine {
             regions: self.observe_ranges(&[KeyRange { start: Bytes::new(), end: Bytes::new() }], seconds),
             refused,
             is_replaying: self.is_replaying,
-            reads: self.read_counters(),
-            delays: self.meter.delays.clone(),
+            totals: Some((self.read_counters(), self.meter.delays.clone())),
         }
     }
 
@@ -103,11 +105,17 @@ impl Machine {
             (self.awaiting_schema.contains(&state.id()), Pause::Schema),
         ];
         let open = state.transactions.bounds().open().take(MAX_TRANSACTIONS);
-        let transactions = open.map(|(start_ts, earliest_commit_ts, locks)| SeenTransaction {
-            start_ts,
-            earliest_commit_ts,
-            locks,
-            blocks_for: activity.and_then(|activity| activity.blocks_for(start_ts, now)),
+        let transactions = open.filter_map(|(start_ts, earliest_commit_ts, locks)| {
+            let (primary, ttl) = state.transactions.terms(start_ts)?;
+            let blocks_for = activity.and_then(|activity| activity.blocks_for(start_ts, now));
+            Some(SeenTransaction {
+                start_ts,
+                earliest_commit_ts,
+                locks,
+                primary: primary.to_vec(),
+                ttl,
+                blocks_for,
+            })
         });
         SeenRegion {
             id: state.id(),

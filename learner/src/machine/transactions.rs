@@ -98,6 +98,12 @@ impl Transactions {
         &self.bounds
     }
 
+    /// The primary key of an open transaction, and the time to live in its locks.
+    pub(super) fn terms(&self, start_ts: Timestamp) -> Option<(&[u8], Duration)> {
+        let Terms { primary, ttl_ms, .. } = &self.holders.get(&start_ts)?.terms;
+        Some((primary, Duration::from_millis(*ttl_ms)))
+    }
+
     /// Takes a record of the lock CF. Only one that can become a version is kept.
     pub(crate) fn put_lock(&mut self, key: &[u8], record: LockRecord) -> Result<()> {
         let lock = match record {

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::{ArrayRef, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray, UInt64Array};
+use arrow::array::{
+    ArrayRef, BinaryArray, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray, UInt64Array,
+};
 use tideline_safets::Timestamp;
 
 /// What a column can hold.
@@ -24,6 +26,7 @@ macro_rules! cell {
 
 cell! {
     &str => StringArray, |text| text;
+    &[u8] => BinaryArray, |bytes| bytes;
     bool => BooleanArray, |truth| truth;
     i64 => Int64Array, |number| number;
     u64 => UInt64Array, |number| number;

@@ -91,6 +91,8 @@ fn locks(status: &Status) -> RecordBatch {
         .with("locks", |(.., lock)| lock.locks)
         .with("age", |(.., lock)| lock.age)
         .with("blocks_for", |(.., lock)| lock.blocks_for)
+        .with("ttl", |(.., lock)| lock.ttl)
+        .with("primary_key", |(.., lock)| &lock.primary[..])
         .finish()
 }
 

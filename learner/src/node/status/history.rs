@@ -37,12 +37,19 @@ pub(super) struct Histories {
 struct History {
     points: VecDeque<Point>,
     active_until: u64,
+    /// The last second in which it had a lag.
+    lagged_at: Option<u64>,
     is_logged: bool,
 }
 
 impl Histories {
     pub(super) fn points(&self, table_id: i64) -> Vec<Point> {
         self.tables.get(&table_id).map(|history| history.points.iter().copied().collect()).unwrap_or_default()
+    }
+
+    pub(super) fn was_active(&self, table_id: i64) -> bool {
+        let lagged_at = self.tables.get(&table_id).and_then(|history| history.lagged_at);
+        lagged_at.is_some_and(|second| self.second < second + SECONDS as u64)
     }
 
     /// Follows a table for someone who looks at it, in the place of the quietest if need be.
@@ -84,6 +91,7 @@ impl Histories {
             commits: freshness.regions.iter().map(|region| region.commits).sum(),
             safe_ts_age: freshness.window.map(|window| window.safe_ts_age),
         });
+        history.lagged_at = freshness.lag.map(|_| self.second).or(history.lagged_at);
         let lag = freshness.lag.map(Lag::total).unwrap_or_default();
         match &freshness.reason {
             Some(reason) if freshness.state >= State::Blocked && lag >= LOGGED_LAG && !history.is_logged => {
@@ -166,7 +174,7 @@ async fn close_second(shared: &Shared, owners: &mut Owners) -> Result<(), ReadEr
         regions
     });
     let seen = Observation { regions: observed.await?, ..Observation::default() };
-    let scene = Scene { seen: &seen, listed: &[], now: shared.kv.pd().time().now };
+    let scene = Scene { seen: &seen, listed: &[], stall: None, now: shared.kv.pd().time().now };
     for (parts, table) in tables {
         let freshness = scene.freshness(&parts, None);
         shared.monitor.histories.lock().record(&table, &freshness, scene.now);

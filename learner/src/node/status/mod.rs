@@ -12,11 +12,14 @@ mod history;
 mod model;
 mod ready;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod words;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use futures::future::OptionFuture;
 pub(super) use history::keep_history;
 pub use model::{
     CopyProgress, Freshness, LockStatus, LogStatus, Point, RegionStatus, State, Status, TableStatus, Window,
@@ -52,19 +55,20 @@ impl Replica {
 
     /// The state of the replica, and of each table in the latest schema that it has seen.
     pub async fn status(&self) -> Status {
+        let observe =
+            async |shared: &Shared| shared.mailbox.ask(|machine| machine.observe(RECENT_SECONDS)).await;
+        // A reader that is listed has had its say in safe-ts by the time of the observation, or still waits.
+        let pins = self.pins();
+        let (usage, seen) =
+            tokio::join!(self.usage(), OptionFuture::from(self.shared.as_deref().map(observe)));
         let (time, host) = (self.kv.pd().time(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        let status = Status {
-            now: time.now,
-            clock_skew_seconds: host.as_secs_f64() - time.now.as_secs_f64(),
-            pins: self.pins(),
-            ..Status::default()
-        };
-        match &self.shared {
-            Some(shared) => {
-                shared.report(&self.catalog(), Status { pd_silence: time.silence, ..status }).await
-            }
-            None => status,
-        }
+        let clock_skew_seconds = host.as_secs_f64() - time.now.as_secs_f64();
+        let status = Status { now: time.now, clock_skew_seconds, pins, usage, ..Status::default() };
+        let Some((shared, seen)) = self.shared.as_ref().zip(seen) else { return status };
+        let complaint = usage.disk.condition.complaint().map(Into::into);
+        let stall = complaint.or_else(|| seen.as_ref().err().map(ToString::to_string));
+        let status = Status { pd_silence: time.silence, stall, ..status };
+        shared.report(&self.catalog(), seen.unwrap_or_default(), status).await
     }
 
     /// The last five minutes of a table, as far as it took commits, lagged or was looked at in them.
@@ -85,16 +89,15 @@ impl Replica {
 
 impl Shared {
     /// Fills in what `status` says about data.
-    async fn report(&self, catalog: &Catalog, status: Status) -> Status {
-        let seen: Observation =
-            self.mailbox.call(|machine| machine.observe(RECENT_SECONDS)).await.unwrap_or_default();
+    async fn report(&self, catalog: &Catalog, seen: Observation, status: Status) -> Status {
         let tables: Vec<_> = catalog.replicated().map(|table| (table, tables::parts(table))).collect();
         let mut gaps = Vec::new();
-        for (id, range) in tables.iter().flat_map(|(_, parts)| parts) {
+        // Without an answer from the machine, nothing is known to be missing.
+        for (id, range) in tables.iter().flat_map(|(_, parts)| parts).filter(|_| seen.totals.is_some()) {
             gaps.extend(tables::gaps(&seen.regions, range).map(|gap| (*id, gap)));
         }
         let listed = self.monitor.copying.list(self.kv.pd(), catalog, gaps).await;
-        let scene = Scene { seen: &seen, listed: &listed, now: status.now };
+        let scene = Scene { seen: &seen, listed: &listed, stall: status.stall.as_deref(), now: status.now };
         let pins = status.pins.iter().filter(|pin| !pin.is_expired);
         let pinned: Vec<_> = pins.map(|PinStatus { read_ts, .. }| *read_ts).collect();
         let tables: Vec<_> =
@@ -103,10 +106,7 @@ impl Shared {
             copy: self.copy_progress(&tables),
             tables,
             is_replaying: seen.is_replaying,
-            cached_bytes: self.columns.cached_bytes(),
-            delta_bytes: self.columns.unflushed_bytes(),
-            reads: seen.reads,
-            delays: seen.delays,
+            totals: seen.totals,
             ..status
         }
     }
@@ -131,7 +131,14 @@ impl Shared {
             size.disk_bytes += part.disk_bytes;
             size.segments += part.segments;
         }
-        TableStatus { table: table.clone(), pinned: freshness.window.and_then(lowest_in), freshness, size }
+        let was_active = self.monitor.histories.lock().was_active(table.info.id);
+        TableStatus {
+            table: table.clone(),
+            pinned: freshness.window.and_then(lowest_in),
+            freshness,
+            size,
+            was_active,
+        }
     }
 
     fn copy_progress(&self, tables: &[TableStatus]) -> CopyProgress {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tideline_columnar::TableStats;
 use tideline_safets::{LogIndex, PinStatus, RegionId, Timestamp};
 
-use crate::Table;
 use crate::machine::{CommitDelays, Lag, ReadCounters};
+use crate::{Table, Usage};
 
 /// The replica at one moment.
 #[derive(Clone, Debug, Default)]
@@ -26,14 +26,12 @@ pub struct Status {
     pub pins: Vec<PinStatus>,
     /// How much of all tables is here.
     pub copy: CopyProgress,
-    /// The memory of cached columns.
-    pub cached_bytes: usize,
-    /// The memory of versions that are in no checkpoint yet.
-    pub delta_bytes: usize,
-    /// What the gate has done since the start.
-    pub reads: ReadCounters,
-    /// The delays of all commits since the start.
-    pub delays: CommitDelays,
+    /// Its memory and disk, and any limit on the copy.
+    pub usage: Usage,
+    /// What holds back all tables at once: the disk, or a Raft thread that does not answer.
+    pub stall: Option<String>,
+    /// What the gate has done since the start, and the delays of all commits, if the Raft thread answered.
+    pub totals: Option<(ReadCounters, CommitDelays)>,
 }
 
 /// How a table or a region is doing, from best to worst.
@@ -83,6 +81,8 @@ pub struct TableStatus {
     pub pinned: Option<Timestamp>,
     /// The sum of its partitions.
     pub size: TableStats,
+    /// Whether its history holds a commit or a wait.
+    pub was_active: bool,
 }
 
 /// How far a table can be read, and what holds it back.
@@ -94,7 +94,7 @@ pub struct Freshness {
     pub reason: Option<String>,
     /// Why it is not served, or why its copy fails.
     pub error: Option<String>,
-    /// The share of its regions that are here, from 0 to 1. It is 0 if PD does not say how many are missing.
+    /// The share of its regions that are here, from 0 to 1. It is 0 if that cannot be told.
     pub progress: f64,
     /// What can be read without asking the cluster. There is none until all regions are here.
     pub window: Option<Window>,
@@ -160,6 +160,10 @@ pub struct LockStatus {
     pub locks: usize,
     /// The age of `start_ts`.
     pub age: Duration,
+    /// The time to live in its locks here. A heartbeat extends only the primary's.
+    pub ttl: Duration,
+    /// The raw key that decides its fate.
+    pub primary: Vec<u8>,
     /// How long it has stood in the way, if a reader waits for it or could not push it.
     pub blocks_for: Option<Duration>,
 }
@@ -190,6 +194,13 @@ pub struct Point {
     pub safe_ts_age: Option<Duration>,
 }
 
+impl RegionStatus {
+    /// Orders regions by how much they need attention.
+    pub fn urgency(&self) -> impl Ord + use<> {
+        (self.state, self.reason.is_some(), self.lag.map(Lag::total))
+    }
+}
+
 impl Freshness {
     /// How many of its regions are here.
     pub fn regions_here(&self) -> usize {
@@ -197,7 +208,7 @@ impl Freshness {
     }
 
     /// Orders tables by how much they need attention.
-    pub fn urgency(&self) -> impl Ord + use<> {
+    pub(super) fn urgency(&self) -> impl Ord + use<> {
         (self.state, self.reason.is_some(), self.lag.map(Lag::total))
     }
 }

@@ -56,6 +56,8 @@ pub(super) struct Scene<'a> {
     pub(super) seen: &'a Observation,
     /// The regions that PD lists in the gaps, in key order.
     pub(super) listed: &'a [(KeyRange, RegionId)],
+    /// What holds back all tables.
+    pub(super) stall: Option<&'a str>,
     /// On PD's clock.
     pub(super) now: Duration,
 }
@@ -95,12 +97,12 @@ impl Scene<'_> {
             }
             is_same
         });
-        let urgency =
-            |region: &&RegionStatus| (region.state, region.reason.is_some(), region.lag.map(Lag::total));
-        let worst = regions.iter().rev().max_by_key(urgency);
+        let worst = regions.iter().rev().max_by_key(|region| region.urgency());
         let (state, reason) = match (worst.filter(|worst| !has_gap || worst.state >= State::Blocked), &error)
         {
             _ if unusable.is_some() => (State::Stopped, unusable.clone()),
+            (Some(worst), _) if worst.state == State::Stopped => (worst.state, worst.reason.clone()),
+            _ if self.stall.is_some() => (State::Blocked, self.stall.map(Into::into)),
             (Some(worst), _) => (worst.state, worst.reason.clone()),
             (None, Some(refusal)) => (State::Blocked, Some(refusal.clone())),
             (None, None) => (State::Copying, None),
@@ -164,6 +166,8 @@ impl Scene<'_> {
             min_commit_ts: open.earliest_commit_ts,
             locks: open.locks,
             age: self.now.saturating_sub(open.start_ts.physical()),
+            ttl: open.ttl,
+            primary: open.primary.clone(),
             blocks_for: open.blocks_for,
         }
     }

@@ -31,10 +31,15 @@ impl fmt::Display for Brief {
     }
 }
 
+/// A long backlog keeps messages from being read, which is not the leader's silence.
+fn is_unheard(region: &SeenRegion) -> bool {
+    region.silence >= SUSPICIOUS_SILENCE && region.waits.apply.is_none()
+}
+
 /// The lag of a region. Of one that hears nothing, all that is known is that it may lack that much.
 pub(super) fn lag_of(region: &SeenRegion) -> Option<Lag> {
     let unheard = Lag { replication: region.silence, ..Lag::default() };
-    Lag::worst(region.lag.into_iter().chain((region.silence >= SUSPICIOUS_SILENCE).then_some(unheard)))
+    Lag::worst(region.lag.into_iter().chain(is_unheard(region).then_some(unheard)))
 }
 
 /// The state of a region that has no fault, and the reason for it.
@@ -42,7 +47,7 @@ pub(super) fn judge(region: &SeenRegion, locks: &[LockStatus]) -> (State, Option
     let id = region.id;
     let leader =
         || region.leader_store.map_or("any leader".into(), |store| format!("its leader on store {store}"));
-    if region.silence >= SUSPICIOUS_SILENCE {
+    if is_unheard(region) {
         let (leader, silence) = (leader(), Brief(region.silence));
         return (State::Silent, Some(format!("region {id} has heard nothing from {leader} for {silence}")));
     }
@@ -79,8 +84,8 @@ pub(super) fn judge(region: &SeenRegion, locks: &[LockStatus]) -> (State, Option
 fn remark(region: &SeenRegion, locks: &[LockStatus]) -> (State, Option<String>) {
     let id = region.id;
     if let Some(lag) = region.lag.filter(|lag| lag.total() >= NOTABLE) {
-        let parts = [(lag.replication, "replication"), (lag.apply, "apply"), (lag.lock_wait, "lock wait")];
-        let (_, most) = parts.into_iter().max().unwrap_or_default();
+        let most =
+            lag.parts().into_iter().max_by_key(|(_, part)| *part).unwrap_or_default().0.replace('_', " ");
         return (
             State::Lagging,
             Some(format!("region {id} lagged by {}, mostly in {most}", Brief(lag.total()))),
@@ -102,6 +107,9 @@ fn counted(count: u64, one: &str, many: &str) -> String {
 impl Status {
     /// The state of the whole replica, and one sentence on what blocks it now.
     pub fn headline(&self) -> (State, String) {
+        if let Some(stall) = &self.stall {
+            return (State::Blocked, format!("All tables are held back: {stall}."));
+        }
         if self.pd_silence >= SUSPICIOUS_PD_SILENCE {
             let silence = Brief(self.pd_silence);
             return (
@@ -129,6 +137,11 @@ impl Status {
             (State::Fresh | State::Lagging, Some(reason)) => {
                 format!("Nothing is blocking now; in {name}, {reason}.")
             }
+            (State::Blocked, Some(reason))
+                if worst.freshness.error.is_some() && self.usage.copy_limit.is_paused =>
+            {
+                format!("{name}{others} {is} held back while the copy is paused: {reason}.")
+            }
             (State::Blocked, Some(reason)) => format!("{name}{others} {is} held back: {reason}."),
             (State::Silent, Some(reason)) => format!("{name}{others} may be missing commits: {reason}."),
             (State::Stopped, Some(reason)) => format!("{name}{others} {is} not served: {reason}."),
@@ -139,6 +152,9 @@ impl Status {
     fn copy_in_words(&self) -> String {
         let (here, missing) = (self.copy.regions, self.copy.missing_regions);
         match self.copy.estimate {
+            _ if self.usage.copy_limit.is_paused => {
+                format!("the copy is paused at {here} of {} regions", here + missing)
+            }
             _ if missing == 0 => "PD does not list the missing regions yet".into(),
             Some(rest) => {
                 format!("{here} of {} regions are here, with about {} to go", here + missing, Brief(rest))
