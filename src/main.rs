@@ -4,6 +4,7 @@ mod admin;
 mod check;
 mod cluster;
 mod copy;
+mod dashboard;
 mod detach;
 mod endpoints;
 mod http;
@@ -12,6 +13,7 @@ mod resources;
 mod retention;
 mod serve;
 mod sql;
+mod status;
 mod verify;
 
 use std::io::IsTerminal;
@@ -39,6 +41,8 @@ enum Command {
     Detach(detach::Args),
     /// Run SQL on a server: one query, a script on standard input, or a shell.
     Sql(sql::Args),
+    /// Show how fresh a running server's tables are, and what holds them back.
+    Status(status::Args),
     /// Compare a server's tables with the row store, and print the rows that differ.
     Verify(verify::Args),
     /// Have a server copy one table again from the row store.
@@ -62,6 +66,7 @@ async fn main() {
         Command::Check(args) => check::run(args).await,
         Command::Detach(args) => detach::run(args).await,
         Command::Sql(args) => sql::run(args).await,
+        Command::Status(args) => status::run(args).await,
         Command::Verify(args) => verify::run(args).await,
         Command::Resync(args) => copy::resync(args).await,
         Command::Copy(args) => copy::run(args).await,

@@ -16,7 +16,7 @@ use tideline_rowstore::RowStore;
 use tokio_util::sync::CancellationToken;
 
 use crate::endpoints::{self, Addresses, Listeners};
-use crate::http::{self, Readiness};
+use crate::http::{self, Subject};
 use crate::resources::Resources;
 use crate::retention::Retention;
 
@@ -101,7 +101,7 @@ async fn serve(args: &Args, has_joined: &mut bool) -> Result<()> {
     let Listeners { flight, http } = listeners;
     let hint = format!("tideline sql --flight-addr {}", flight.local_addr()?);
 
-    let (dir, readiness) = (tempfile::Builder::new().prefix("tideline-").tempdir()?, Readiness::default());
+    let (dir, subject) = (tempfile::Builder::new().prefix("tideline-").tempdir()?, Subject::default());
     let play = async {
         let mut pd = args.pd.clone();
         if let Some(store) = &store {
@@ -128,16 +128,19 @@ async fn serve(args: &Args, has_joined: &mut bool) -> Result<()> {
                 playground.load_sample().await?;
             }
             replica.readable().await;
-            readiness.set();
+            subject.set_ready();
             println!("Ready. Try `{hint} \"SELECT * FROM tideline.tables\"`");
             if has_sample {
                 playground.run_sample(CancellationToken::new()).await;
             }
             Ok(())
         };
-        tokio::try_join!(endpoints::answer(flight, replica.clone(), options, Some(playground.clone())), load)
+        tokio::try_join!(
+            endpoints::answer(flight, replica.clone(), options, Some(playground.clone()), &subject),
+            load
+        )
     };
-    tokio::try_join!(http::serve(http, readiness.clone()), play).map(drop)
+    tokio::try_join!(http::serve(http, subject.clone()), play).map(drop)
 }
 
 async fn start_replica(args: &Args, pd: Vec<String>, dir: &std::path::Path) -> Result<Replica> {

@@ -11,7 +11,7 @@ use tideline_query::Options;
 
 use crate::cluster::Cluster;
 use crate::endpoints::{self, Addresses, Listeners};
-use crate::http::{self, Readiness};
+use crate::http::{self, Subject};
 use crate::resources::Resources;
 use crate::retention::Retention;
 
@@ -92,7 +92,7 @@ pub async fn run(args: Args) -> Result<()> {
         ..Options::default()
     };
 
-    let readiness = Readiness::default();
+    let subject = Subject::default();
     let replicate = async {
         let replica = Replica::start(config, cluster).await?;
         if replica.catalog().tables().all(|table| !table.replicated) {
@@ -100,11 +100,11 @@ pub async fn run(args: Args) -> Result<()> {
         }
         let become_ready = async {
             replica.readable().await;
-            readiness.set();
+            subject.set_ready();
             tracing::info!("ready");
             Ok(())
         };
-        tokio::try_join!(endpoints::answer(flight, replica.clone(), options, None), become_ready)
+        tokio::try_join!(endpoints::answer(flight, replica.clone(), options, None, &subject), become_ready)
     };
-    tokio::try_join!(http::serve(http, readiness.clone()), replicate).map(drop)
+    tokio::try_join!(http::serve(http, subject.clone()), replicate).map(drop)
 }

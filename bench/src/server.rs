@@ -62,6 +62,11 @@ impl Server {
         self.address("Flight SQL").await
     }
 
+    /// The dashboard's URL, without a final slash.
+    pub async fn http_url(&self) -> Result<String> {
+        self.address("HTTP").await
+    }
+
     /// Opens a new session.
     pub async fn session(&self) -> Result<Session> {
         Session::connect(&self.flight_addr().await?).await
@@ -69,7 +74,7 @@ impl Server {
 
     /// Waits until `GET /ready` gives 200.
     pub async fn ready(&mut self, timeout: Duration) -> Result<()> {
-        let url = format!("{}/ready", self.address("HTTP").await?.trim_end_matches('/'));
+        let url = format!("{}/ready", self.http_url().await?);
         let http = reqwest::Client::builder().no_proxy().timeout(timeout).build()?;
         let start = Instant::now();
         loop {
@@ -86,7 +91,7 @@ impl Server {
 
     /// One sample of `GET /metrics`, named with its labels.
     pub async fn metric(&self, name: &str) -> Result<f64> {
-        let url = format!("{}/metrics", self.address("HTTP").await?.trim_end_matches('/'));
+        let url = format!("{}/metrics", self.http_url().await?);
         let text = reqwest::Client::builder().no_proxy().build()?.get(url).send().await?.text().await?;
         let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
         Ok(value.with_context(|| format!("there is no metric {name}"))?.parse()?)

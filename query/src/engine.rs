@@ -18,7 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::plan::{Planner, Query};
 use crate::session::{Scope, SessionView};
 use crate::sql::{Change, Show, Statement};
-use crate::{Error, ErrorKind, ReadEngine, Session, listing};
+use crate::{Error, ErrorKind, Queries, ReadEngine, Session, listing};
 
 /// Room for recursion over the deepest statement that the parser lets through. Only what is used is backed
 /// by memory.
@@ -73,6 +73,7 @@ pub struct Engine(Arc<Shared>);
 struct Shared {
     replica: Replica,
     planner: Planner,
+    queries: Queries,
     options: Options,
     handle: Handle,
     runtime: Option<Runtime>,
@@ -100,14 +101,32 @@ impl Engine {
             .build()
             .map_err(|error| Error::internal(format!("cannot start the query threads: {error}")))?;
         let handle = runtime.handle().clone();
-        Ok(Self(Arc::new(Shared { replica, planner, options, handle, runtime: Some(runtime) })))
+        Ok(Self(Arc::new(Shared {
+            replica,
+            planner,
+            queries: Queries::default(),
+            options,
+            handle,
+            runtime: Some(runtime),
+        })))
     }
 
     pub(crate) fn options(&self) -> &Options {
         &self.0.options
     }
 
-    pub(crate) fn replica(&self) -> &Replica {
+    /// The queries that run, and the last that ended.
+    pub fn queries(&self) -> &Queries {
+        &self.0.queries
+    }
+
+    /// What the sorts, joins and aggregates of running queries hold.
+    pub fn reserved_bytes(&self) -> usize {
+        self.0.planner.reserved_bytes()
+    }
+
+    /// The replica that it reads.
+    pub fn replica(&self) -> &Replica {
         &self.0.replica
     }
 

@@ -31,5 +31,6 @@ mod zone;
 pub use engine::{Engine, Options};
 pub use error::{Error, ErrorKind};
 pub use session::{InvalidValues, ReadEngine, Session, Settings};
+pub use system::{Queries, QueryReport, QueryState, QueryStatus, QueryTotals};
 pub use writer::{Write, Writer};
 pub use zone::TimeZone;

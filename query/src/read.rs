@@ -22,7 +22,7 @@ use crate::plan::{Planned, Query};
 use crate::scan::ScanInput;
 use crate::session::Scope;
 use crate::sql::AsOf;
-use crate::system::SystemTable;
+use crate::system::{Run, SystemTable};
 use crate::table::{Reader, Request, Source};
 use crate::{Engine, Error, ErrorKind, ReadEngine, Session, Settings};
 
@@ -45,9 +45,10 @@ impl Engine {
         query: &Query,
         as_of: Option<&AsOf>,
         scope: &Scope,
+        run: &Run,
     ) -> Result<Answer, Error> {
         let deadline = scope.settings.max_execution_time.map(|limit| Instant::now() + limit);
-        let snapshot = self.snapshot(query, as_of, scope, "a query".into()).await?;
+        let snapshot = self.snapshot(query, as_of, scope, run.name()).await?;
         let known =
             snapshot.catalog().now_or_never().transpose()?.unwrap_or_else(|| self.replica().catalog());
         let mut attempt = self.plan(query, scope, &known, &snapshot).await;
@@ -58,17 +59,21 @@ impl Engine {
                 attempt = self.plan(query, scope, &current, &snapshot).await;
             }
         }
+        run.waited(snapshot.gate_wait());
         let (planned, plan) = attempt?;
         let mut schema = planned.schema.as_ref().clone();
         if planned.reads_rows || scope.held.is_some() {
-            schema.metadata.insert(READ_TS_KEY.into(), snapshot.read_ts().await?.to_string());
+            let read_ts = snapshot.read_ts().await?;
+            run.reads_at(read_ts);
+            schema.metadata.insert(READ_TS_KEY.into(), read_ts.to_string());
         }
+        let epilogue = run.epilogue(&plan, snapshot.gate_wait());
         // The snapshot's pin must last until the final row.
         let batches = self.planner().execute(plan)?.map(move |batch| {
             snapshot.check_pin()?;
             Ok(batch?)
         });
-        Ok(Answer { schema: Arc::new(schema), batches: batches.boxed(), deadline })
+        Ok(Answer { schema: Arc::new(schema), batches: batches.chain(epilogue).boxed(), deadline })
     }
 
     /// The snapshot of the session's transaction, else the one that the query's clause asks for, else the
@@ -129,7 +134,8 @@ impl Engine {
             return Err(Error::new(ErrorKind::Refused, message));
         }
         let (replica, snapshot) = (self.replica().clone(), snapshot.clone());
-        let reader = Reader { replica, snapshot, settings: scope.settings.clone() };
+        let reader =
+            Reader { replica, queries: self.queries().clone(), snapshot, settings: scope.settings.clone() };
         let plan = self.planner().physical(&planned.plan, reader).await?;
         Ok((planned, plan))
     }

@@ -187,6 +187,7 @@ pub(crate) trait Source: Send + Sync {
 /// Reads all of a query's tables at the same snapshot.
 pub(crate) struct Reader {
     pub(crate) replica: Replica,
+    pub(crate) queries: crate::Queries,
     pub(crate) snapshot: Snapshot,
     pub(crate) settings: Settings,
 }

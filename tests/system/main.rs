@@ -3,6 +3,7 @@
 
 mod admin;
 mod bank;
+mod browser;
 mod citizen;
 mod cli;
 mod failover;
@@ -10,6 +11,7 @@ mod faults;
 mod fixture;
 mod live;
 mod locks;
+mod monitoring;
 mod outside;
 mod restart;
 mod room;

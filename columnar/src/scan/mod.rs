@@ -76,6 +76,8 @@ pub struct ScanMetrics {
     pub computed_mask: u64,
     /// Of the last three, those on which statistics left some predicate to be evaluated.
     pub filtered: u64,
+    /// The versions in range that those masks hid.
+    pub masked_rows: u64,
 }
 
 /// A cursor over packs, in no promised order. Share it between threads: each pack goes to one.
@@ -198,8 +200,12 @@ impl Scan {
             }
         }
 
-        self.metrics.lock().count(visibility, !undecided.is_empty());
         let mut mask = visible()?;
+        let masked_rows = match &mask {
+            Some(mask) => source.run.clip(number, &source.range)?.len() - mask.count(),
+            None => 0,
+        };
+        self.metrics.lock().count(visibility, !undecided.is_empty(), masked_rows);
         let column = |column: usize| source.run.narrow(number, &self.readers[column]);
         let check =
             |at: usize, rows: &Option<Mask>| self.readers[at].check_rows(&*column(at)?, rows.as_ref());
@@ -221,7 +227,8 @@ impl Scan {
 }
 
 impl ScanMetrics {
-    fn count(&mut self, visibility: Visibility, filtered: bool) {
+    fn count(&mut self, visibility: Visibility, filtered: bool, masked_rows: usize) {
+        self.masked_rows += masked_rows as u64;
         self.whole += u64::from(visibility == Visibility::Whole);
         self.cached_mask += u64::from(visibility == Visibility::Latest);
         self.computed_mask += u64::from(visibility == Visibility::Past);

@@ -29,7 +29,7 @@ impl Coverage {
     }
 
     fn add_scan(&mut self, metrics: ScanMetrics) {
-        let ScanMetrics { invisible, pruned, whole, cached_mask, computed_mask, filtered } = metrics;
+        let ScanMetrics { invisible, pruned, whole, cached_mask, computed_mask, filtered, .. } = metrics;
         self.add("invisible packs", invisible);
         self.add("pruned packs", pruned);
         self.add("whole packs", whole);

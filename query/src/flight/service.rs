@@ -31,6 +31,7 @@ use super::tickets::Tickets;
 use crate::engine::Answer;
 use crate::session::Scope;
 use crate::sql::{Parsed, Setting, Statement, setting};
+use crate::system::Arrival;
 use crate::{Engine, Error, ErrorKind, Session, Write, Writer};
 
 const CREATE_PREPARED: &str = "CreatePreparedStatement";
@@ -65,6 +66,7 @@ impl Service {
             writer: self.writer.clone(),
             client: self.clients.of(request)?,
             overrides: overrides(request.metadata())?,
+            arrived_at: Instant::now(),
         })
     }
 }
@@ -88,6 +90,7 @@ struct Call {
     client: Arc<Client>,
     /// What its headers set, for this call alone.
     overrides: Arc<[Setting]>,
+    arrived_at: Instant,
 }
 
 impl Call {
@@ -99,21 +102,26 @@ impl Call {
 
     /// The query path, which takes any statement.
     async fn query(self, command: Command) -> Result<(SchemaRef, Messages), Error> {
+        let arrival = Arrival::taken_up(self.arrived_at);
         let answer = match command {
-            Command::CommandStatementQuery(query) => self.answer(&Parsed::new(&query.query)?).await?,
+            Command::CommandStatementQuery(query) => {
+                self.answer(&Parsed::new(&query.query)?, arrival).await?
+            }
             Command::CommandPreparedStatementQuery(query) => {
-                self.answer(&*self.client.prepared(&query.prepared_statement_handle)?).await?
+                self.answer(&*self.client.prepared(&query.prepared_statement_handle)?, arrival).await?
             }
             other => metadata::answer(&self.engine, other).await?.into(),
         };
         Ok(encode::start(&self.engine, answer))
     }
 
-    async fn answer(&self, parsed: &Parsed) -> Result<Answer, Error> {
+    async fn answer(&self, parsed: &Parsed, arrival: Arrival) -> Result<Answer, Error> {
         match &parsed.statement {
             Statement::Query(query) => {
                 let scope = self.scope().await?;
-                self.engine.query(query, parsed.as_of.as_ref(), &scope).await
+                let run = self.engine.queries().begin(&parsed.text, &scope.database, arrival);
+                let answer = self.engine.query(query, parsed.as_of.as_ref(), &scope, &run).await;
+                run.follow(answer)
             }
             Statement::Show(show) => {
                 let scope = self.scope().await?;

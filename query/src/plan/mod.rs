@@ -143,6 +143,10 @@ impl Planner {
         Ok(planner.create_physical_plan(plan, &self.state).await?)
     }
 
+    pub(crate) fn reserved_bytes(&self) -> usize {
+        self.task.memory_pool().reserved()
+    }
+
     pub(crate) fn execute(&self, plan: Arc<dyn ExecutionPlan>) -> Result<SendableRecordBatchStream, Error> {
         Ok(execute_stream(plan, self.task.clone())?)
     }

@@ -81,6 +81,7 @@ impl Cursor {
         count("packs_pruned", |scan| scan.pruned);
         count("packs_whole", |scan| scan.whole);
         count("packs_masked", |scan| scan.cached_mask + scan.computed_mask);
+        count("rows_masked", |scan| scan.masked_rows);
         count("packs_filtered", |scan| scan.filtered);
         let mut metrics = operator.clone_inner();
         packs.clone_inner().iter().for_each(|metric| metrics.push(metric.clone()));

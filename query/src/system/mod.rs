@@ -3,7 +3,9 @@
 //! A [`SystemTable`] is a name, a schema and a function from a query's [`Reader`] to one batch. Planning,
 //! `SHOW` and Flight SQL's lists all go by [`all`], so a table that is listed there is known everywhere.
 
+mod analyze;
 mod columns;
+mod queries;
 mod replica;
 
 use std::any::Any;
@@ -18,6 +20,8 @@ use datafusion::logical_expr::{TableScan, TableSource};
 use datafusion::physical_plan::ExecutionPlan;
 use futures::future::BoxFuture;
 
+pub(crate) use self::queries::{Arrival, Run};
+pub use self::queries::{Queries, QueryReport, QueryState, QueryStatus, QueryTotals};
 use crate::Error;
 use crate::table::{Reader, Source};
 
@@ -42,7 +46,7 @@ impl TableSource for SystemTable {
 
 /// Every system table.
 pub(crate) fn all() -> impl Iterator<Item = &'static SystemTable> {
-    [replica::TABLES].into_iter().flatten()
+    [replica::TABLES, queries::TABLES].into_iter().flatten()
 }
 
 pub(crate) fn find(database: &str, name: &str) -> Option<SystemTable> {
