@@ -4,6 +4,7 @@ import { byId, html, show, svg, swatch } from "./dom.js";
 import { PARTS, counted, duration } from "./format.js";
 
 const MARGIN = { left: 48, right: 4, top: 10, bottom: 20 };
+const SMALLEST_WIDTH = 200;
 const SPANS = [60, 120, 300];
 /** CheckLeader comes every 20 s, with a timestamp that is up to one round old. */
 export const USUAL_SAFE_TS_AGE = 40;
@@ -18,7 +19,7 @@ const span = () => SPANS.find((seconds) => seconds >= (points[0]?.ago ?? 0)) ?? 
 
 /** Scales and axes for a chart that must reach `highest`. */
 function frame(id, highest) {
-  const { clientWidth: width, clientHeight: height } = byId(id);
+  const [width, height] = [Math.max(SMALLEST_WIDTH, byId(id).clientWidth), byId(id).clientHeight];
   const step = STEPS.find((step) => step * 4 >= highest) ?? Math.ceil(highest / 4 / 3600) * 3600;
   const lines = Math.ceil(highest / step);
   const [left, right, bottom] = [MARGIN.left, width - MARGIN.right, height - MARGIN.bottom];

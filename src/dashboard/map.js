@@ -6,7 +6,10 @@ import { count, counted, duration, lagText } from "./format.js";
 const canvas = byId("map");
 /** Cells shrink until the map is about this high. */
 const HEIGHT = 280;
+const SMALLEST_WIDTH = 200;
 const [SMALLEST, LARGEST] = [3, 26];
+/** A larger cell has room for a mark under it. */
+const LARGE_CELL = 12;
 /** Room for the rings around cells at the edge. */
 const PAD = 6;
 const HINT = "Point at a region, or use the arrow keys. N goes to the next in trouble, and Enter charts its table.";
@@ -45,11 +48,11 @@ function drawLegend(shade, inks) {
 }
 
 function fitCanvas() {
-  const width = canvas.clientWidth - 2 * PAD;
+  const width = Math.max(SMALLEST_WIDTH, canvas.clientWidth) - 2 * PAD;
   const size = Math.max(SMALLEST, Math.min(LARGEST, Math.floor(Math.sqrt((width * HEIGHT) / map.cells.length))));
-  grid = { size, columns: Math.max(1, Math.floor(width / size)) };
+  grid = { size, columns: Math.floor(width / size) };
   const height = Math.ceil(map.cells.length / grid.columns) * size + 2 * PAD;
-  [canvas.width, canvas.height] = [canvas.clientWidth * devicePixelRatio, height * devicePixelRatio];
+  [canvas.width, canvas.height] = [(width + 2 * PAD) * devicePixelRatio, height * devicePixelRatio];
   const pen = canvas.getContext("2d");
   pen.scale(devicePixelRatio, devicePixelRatio);
   return pen;
@@ -61,7 +64,7 @@ function draw() {
   const inks = cells.map((cell) => inkOf(cell, shade));
   const colours = drawLegend(shade, inks);
   const [pen, text] = [fitCanvas(), getComputedStyle(canvas).color];
-  const side = grid.size - (grid.size > 12 ? 4 : 1);
+  const side = grid.size - (grid.size > LARGE_CELL ? 4 : 1);
   const shape = (index, grow) => {
     const [x, y] = corner(index);
     pen.beginPath();
@@ -81,7 +84,7 @@ function draw() {
   pen.fillStyle = text;
   cells.forEach(({ table }, index) => {
     const [x, y] = corner(index);
-    if (table === chosenTable && side > 8) pen.fillRect(x + 2, y + side + 1, side - 4, 2);
+    if (table === chosenTable && grid.size > LARGE_CELL) pen.fillRect(x + 2, y + side + 1, side - 4, 2);
   });
   // One small cell in trouble would be lost among thousands.
   const troubled = inks.flatMap((ink, index) => (TROUBLE.includes(ink) ? [index] : []));
@@ -119,8 +122,8 @@ export function drawMap(regions = map, table = chosenTable) {
   [map, chosenTable] = [regions, table];
   if (cursor >= map.cells.length) cursor = null;
   const grouped = map.per_cell > 1 ? `; a cell shows the worst of ${count(map.per_cell)}` : "";
-  show("regions-note", `${counted(map.total, "region")}, by table and key${grouped}`);
   draw();
+  show("regions-note", `${counted(map.total, "region")}, by table and key${grouped}${map.cells.length && grid.size > LARGE_CELL ? ". The charted table's are underlined" : ""}`);
   describe();
 }
 

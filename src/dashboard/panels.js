@@ -31,15 +31,16 @@ function showTiles({ lag, safe_ts_age: age, storage, memory, queries }) {
   const most = lag && PARTS.reduce((a, b) => (lag[b[0]] > lag[a[0]] ? b : a))[1].toLowerCase();
   const ageNote = age > USUAL_SAFE_TS_AGE + 5 ? "A fresh read raises it at once" : `Up to ${USUAL_SAFE_TS_AGE} s is usual`;
   show("tiles",
-    tile("lag", "Visibility lag", lagText(lag), lag ? `Worst of 5 s; mostly ${most}` : "No commits in 5 s", lag?.total >= 1 ? "blocked" : null),
+    tile("lag", "Visibility lag, worst of 5 s", lagText(lag), lag ? `Mostly ${most}` : "No commits, no waits", lag?.total >= 1 ? "blocked" : null),
     tile("age", "Safe-ts age", duration(age), lag?.total >= 1 ? "Of the oldest table" : ageNote),
     tile("running", "Running queries", count(queries.running), `${count(queries.waiting)} waiting; ${compact(queries.ended)} ended`),
-    tile("delta", "Delta", bytes(memory.delta), `${compact(storage.delta_rows)} versions to compact`),
-    tile("memory", "Memory", bytes(memory.process), `Cache ${bytes(memory.cache)}; queries ${bytes(memory.queries)}`),
+    tile("delta", "Delta", bytes(memory.delta), `${compact(storage.delta_rows)} recent versions`),
+    tile("memory", "Memory", bytes(memory.process), `Cache ${bytes(memory.cache)}${memory.queries ? `; queries ${bytes(memory.queries)}` : ""}`),
     tile("disk", "Disk", bytes(storage.used), `${bytes(storage.available)} free${storage.spilled ? `; ${bytes(storage.spilled)} spilled` : ""}`));
 }
 
 function showWindow({ window, pinned }) {
+  byId("window-box").hidden = !window;
   const stop = (name, when, note) => html("li", {}, html("b", {}, name), when, html("span", { class: "note" }, note));
   const ago = (mark) => html("span", { title: `Timestamp ${mark.ts}` }, `${duration(mark.age)} ago`);
   show("window", window && [

@@ -90,6 +90,7 @@ impl Browser {
     pub async fn emulate(&self, width: u32, scheme: &str) -> Result<()> {
         let metrics = json!({"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": false});
         self.devtools("Emulation.setDeviceMetricsOverride", metrics).await?;
+        self.devtools("Emulation.setScrollbarsHidden", json!({"hidden": true})).await?;
         let media = json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]});
         self.devtools("Emulation.setEmulatedMedia", media).await.map(drop)
     }

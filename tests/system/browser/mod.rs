@@ -38,7 +38,7 @@ async fn the_dashboard_shows_the_lag_of_a_held_lock_and_names_its_transaction() 
         format!("test.orders is held back: transaction {start_ts} has blocked region {region} for ");
     browser.text("#headline", |text| text.starts_with(&blocker)).await?;
     browser.text("#locks", |text| text.contains(&start_ts.to_string())).await?;
-    browser.text("#lag", |text| text.contains("mostly lock wait")).await?;
+    browser.text("#lag", |text| text.contains("Mostly lock wait")).await?;
     browser.text("#detail-name", |text| text == "test.orders").await?;
     assert!(browser.evaluate(&drawn("lock_wait")).await?.as_f64() > Some(50.0));
 
