@@ -139,7 +139,7 @@ async fn a_reader_is_pinned_inside_the_window_and_its_read_is_accounted_for() ->
         "SELECT read_ts FROM tideline.queries WHERE state = 'finished' AND result_rows = 1 ORDER BY id DESC";
     assert!(scene.rows(query).await?.contains(&read_ts[0]));
 
-    // The reader's pin keeps the two old versions, which a scan must mask.
+    // The reader's pin keeps the old version, which a scan must mask.
     let commits = scene.server.metric("tideline_commit_to_applied_seconds_count").await?;
     scene.session.execute("UPDATE orders SET v = 1 WHERE id = 1").await?;
     let mut summary = async |sql: &str| {
