@@ -29,3 +29,28 @@ impl Error {
         Self::Unavailable(format!("{server} did not answer: {cause}"))
     }
 }
+
+/// The start of one of TiKV's messages, which may be logged. TiKV quotes keys in hex, or among the fields of
+/// an error, and they are the user's data.
+pub(crate) fn before_keys(message: &str) -> String {
+    /// A timestamp has fewer digits, and a row's key has more.
+    const KEY_DIGITS: usize = 20;
+    let is_key = |word: &str| word.split(|c: char| !c.is_ascii_hexdigit()).any(|run| run.len() >= KEY_DIGITS);
+    let start = message.split(['{', '[']).next().unwrap_or_default();
+    Vec::from_iter(start.split_whitespace().map(|word| if is_key(word) { "?" } else { word })).join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_are_left_out_of_tikvs_messages() {
+        let key = "7480000000000000FF075F728000000000FF0000010000000000FA";
+        let outside = format!("key {key} is not in region key range [{key}, {key}) for region 4");
+        assert_eq!(before_keys(&outside), "key ? is not in region key range");
+        let fields = "Error(Mvcc(TxnLockNotFound { start_ts: TimeStamp(5), key: [116, 128] }))";
+        assert_eq!(before_keys(fields), "Error(Mvcc(TxnLockNotFound");
+        assert_eq!(before_keys("peer is not leader for region 4"), "peer is not leader for region 4");
+    }
+}

@@ -10,6 +10,7 @@ use tideline_proto::tikvpb::tikv_client::TikvClient;
 use tideline_safets::RegionId;
 use tonic::transport::Channel;
 
+use crate::error::before_keys;
 use crate::locks::Inquiries;
 use crate::retry::Retry;
 use crate::routing::{Route, Router, store_client};
@@ -163,9 +164,9 @@ impl<'a> Reader<'a> {
 /// Says what TiKV objected to. It leaves out the keys, which are the user's data.
 pub(crate) fn refusal(error: &KeyError) -> Error {
     if !error.retryable.is_empty() {
-        Error::Unavailable(format!("TiKV asked us to try again: {}", error.retryable))
+        Error::Unavailable(format!("TiKV asked us to try again: {}", before_keys(&error.retryable)))
     } else if !error.abort.is_empty() {
-        Error::Refused(format!("TiKV refused: {}", error.abort))
+        Error::Refused(format!("TiKV refused: {}", before_keys(&error.abort)))
     } else {
         Error::Unavailable("TiKV reported a conflict on a key".into())
     }

@@ -17,6 +17,7 @@ use tideline_proto::metapb::{Peer, PeerRole, Region};
 use tideline_proto::tikvpb::tikv_client::TikvClient;
 use tonic::transport::Channel;
 
+use crate::error::before_keys;
 use crate::retry::Retry;
 use crate::{Error, Kv, Pd, Result, Security};
 
@@ -136,7 +137,7 @@ impl Router {
         })?;
         let Some(error) = reply.take_region_error() else { return Ok((reply, region)) };
         self.expect_leader(&region, error.not_leader.and_then(|hint| hint.leader));
-        Err(Error::Unavailable(format!("{} refused: {}", server(), error.message)))
+        Err(Error::Unavailable(format!("{} refused: {}", server(), before_keys(&error.message))))
     }
 
     /// Says whom to ask next, or with `None` that PD is to be asked.

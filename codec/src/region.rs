@@ -66,12 +66,7 @@ pub fn split(region: &Region, split: &BatchSplitRequest) -> Result<Vec<Region>> 
     for request in &split.requests {
         let key = &request.split_key;
         let in_order = bounds.last().is_some_and(|&previous| previous < key) && contains(region, key);
-        ensure!(
-            in_order,
-            "split key {} is out of order or not inside region {}",
-            hex::encode(key),
-            region.id
-        );
+        ensure!(in_order, "a split key is out of order or not inside region {}", region.id);
         let (ids, peers) = (request.new_peer_ids.len(), region.peers.len());
         ensure!(ids == peers, "a split names {ids} new peers for a region that has {peers}");
         let peers = region.peers.iter().zip(&request.new_peer_ids).map(|(peer, &id)| Peer { id, ..*peer });
