@@ -13,8 +13,8 @@ use crate::{Error, Result};
 
 const OUTLINE: &[u8] = b"outline";
 const FILE_BYTES: ReadableSize = ReadableSize::mb(16);
-/// Files are only reclaimed past this. A restart reads them all.
-const PURGE_BYTES: ReadableSize = ReadableSize::mb(64);
+/// Files are only reclaimed past this. Checkpoints cut the logs before it, or their entries would be copied.
+const PURGE_BYTES: ReadableSize = ReadableSize::mb(384);
 /// Reading one entry reads and unpacks its whole batch, so a batch ends with the peer that takes it past this.
 const BATCH_BYTES: usize = 256 << 10;
 
@@ -52,6 +52,13 @@ impl RaftLogs {
             enable_log_recycle: false,
             ..Config::default()
         };
+        // On a full disk the engine starts a next file, cannot write its header, and goes on with the one
+        // before. It would then refuse that file's unused end, which it accepts only in the last.
+        for file in std::fs::read_dir(dir).into_iter().flatten().flatten() {
+            if file.path().extension().is_some() && file.metadata().is_ok_and(|metadata| metadata.len() == 0) {
+                std::fs::remove_file(file.path()).map_err(Error::storage)?;
+            }
+        }
         Ok(Self { engine: Engine::open(config).map_err(failure)?, space })
     }
 
@@ -136,5 +143,23 @@ impl LogStore for RaftLogs {
             Ok(_) | Err(Error::DiskFull) => Ok(()),
             Err(error) => Err(error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File};
+
+    use super::*;
+
+    #[test]
+    fn a_log_that_could_not_start_its_next_file_opens_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        let open = || RaftLogs::open(dir.path(), Arc::new(Space::new(dir.path()))).unwrap();
+        open().write(vec![(PeerId(7), LogChange::Outline(Outline::default()))], true).unwrap();
+        let first = File::options().write(true).open(dir.path().join("0000000000000001.raftlog"));
+        first.unwrap().set_len(1 << 20).unwrap();
+        fs::write(dir.path().join("0000000000000002.raftlog"), "").unwrap();
+        assert_eq!(open().peers(), [PeerId(7)]);
     }
 }

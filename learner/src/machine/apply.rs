@@ -132,6 +132,7 @@ impl Machine {
             }
             self.unsaved.applied(entry.data.len());
             self.growth.unweighed_bytes += entry.data.len();
+            self.growth.backlog_bytes = self.growth.backlog_bytes.saturating_sub(entry.data.len());
             self.allowance_bytes = self.allowance_bytes.saturating_sub(entry.data.len() + 1);
             self.steps += 1;
         }

@@ -23,7 +23,7 @@ use crate::{Error, Result};
 
 /// Bounds the replay after a crash, with [`MAX_UNSAVED_LOG_BYTES`].
 const INTERVAL: Duration = Duration::from_secs(60);
-const MAX_UNSAVED_LOG_BYTES: usize = 256 << 20;
+const MAX_UNSAVED_LOG_BYTES: usize = 128 << 20;
 
 const REGION: &[u8] = b"region/";
 const TOMBSTONE: &[u8] = b"tombstone/";

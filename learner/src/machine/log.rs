@@ -41,6 +41,15 @@ pub enum LogChange {
     Clear,
 }
 
+impl LogChange {
+    pub(super) fn data_bytes(&self) -> usize {
+        match self {
+            Self::Append(entries) => entries.iter().map(|entry| entry.data.len()).sum(),
+            Self::Outline(_) | Self::Clear => 0,
+        }
+    }
+}
+
 /// Everything about a log but its payloads.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Outline {

@@ -8,7 +8,7 @@
 //! | The log's index of applied entries | A quarter | A checkpoint cuts the log |
 //! | Its index of entries still to apply | A quarter | No more messages are read |
 //!
-//! Whatever waits is in the Raft log, on disk.
+//! Whatever waits is in the Raft log, on disk. The log in turn gets ahead of apply by one delta at most.
 
 use std::time::Duration;
 
@@ -25,6 +25,8 @@ pub(super) struct Growth {
     pub(super) unweighed_bytes: usize,
     /// Entries applied that left rows waiting, since the schema was last confirmed.
     pub(super) raw_bytes: usize,
+    /// The size of the entries stored, less those applied, since apply last had nothing to do.
+    pub(super) backlog_bytes: usize,
     /// When to try again, after a spill has failed.
     pub(super) spill_at: Option<Duration>,
 }
@@ -56,12 +58,24 @@ impl Machine {
             || self.growth.spill_at.is_some()
     }
 
-    /// Whether so many committed entries wait that more should not be taken. Driving works them off.
-    pub fn is_backlogged(&self) -> bool {
+    /// The committed entries that wait for apply.
+    fn backlog(&self) -> u64 {
         let waiting =
             self.active.iter().filter_map(|id| self.peers.get(id)).filter(|peer| peer.has_unapplied());
         let entries = waiting.map(|peer| peer.log().applicable().0 - peer.state.applied.0);
-        entries.sum::<u64>() > self.settings.log_entries()
+        entries.sum()
+    }
+
+    /// Whether so many committed entries wait that more should not be taken. Driving works them off.
+    pub fn is_backlogged(&self) -> bool {
+        self.growth.backlog_bytes > self.settings.delta_bytes || self.backlog() > self.settings.log_entries()
+    }
+
+    /// Forgets entries that were stored and will not be applied, or not before their commit comes.
+    pub(super) fn settle_backlog(&mut self) {
+        if self.backlog() == 0 {
+            self.growth.backlog_bytes = 0;
+        }
     }
 
     /// What open transactions take.

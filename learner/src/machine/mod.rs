@@ -203,6 +203,7 @@ impl Machine {
         for id in std::mem::take(&mut self.active) {
             self.attend(id);
         }
+        self.settle_backlog();
         self.review_reads();
         let next_checkpoint = self.consider_checkpoint();
 
@@ -226,6 +227,7 @@ impl Machine {
                 pending.push((*id, peer.pending(&mut changes)));
             }
         }
+        self.growth.backlog_bytes += changes.iter().map(|(_, change)| change.data_bytes()).sum::<usize>();
         if !changes.is_empty() {
             self.disks.log.write(changes, pending.iter().any(|(_, pending)| pending.must_sync))?;
         }

@@ -34,7 +34,7 @@ pub const BATCH_KEYS: usize = 1024;
 const MAX_ENTRY_BYTES: usize = 6 << 20;
 /// Half of what TiKV takes, and more than any key that TiDB allows.
 const MAX_KEY_BYTES: usize = 4 << 10;
-const MAX_TXN_BYTES: usize = 1 << 30;
+const MAX_TXN_BYTES: usize = 4 << 30;
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const PREFETCHED_PAGES: usize = 4;
 
