@@ -24,8 +24,8 @@ use tracing_subscriber::EnvFilter;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// What is logged unless `RUST_LOG` says otherwise.
-const DEFAULT_LOG: &str = "warn,tideline=info,tikv_client=off,rustls=error";
+/// What is logged unless `RUST_LOG` says otherwise. `raft_engine` calls the end of its log corrupt after every kill.
+const DEFAULT_LOG: &str = "warn,tideline=info,tikv_client=off,raft_engine=error,rustls=error";
 
 /// A columnar analytical replica for TiKV and TiDB.
 #[derive(Parser)]

@@ -71,7 +71,7 @@ impl Pd {
             for (setting, body) in [fence, haste] {
                 // PD refuses these under some of its settings, and that must not keep a dead replica in.
                 if let Err(error) =
-                    self.http(Method::POST, &format!("store/{id}/{setting}"), Some(&body)).await
+                    self.http(Method::POST, &format!("store/{id}/{setting}"), Some(body.to_string())).await
                 {
                     report(format!("going on without the {setting} of store {id}: {error}"));
                 }

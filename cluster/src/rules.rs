@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use reqwest::Method;
+use reqwest::header::CONTENT_TYPE;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tideline_codec::key;
@@ -98,12 +99,14 @@ pub fn label<'a>(store: &'a Store, key: &str) -> Option<&'a str> {
 impl Pd {
     /// Makes these physical tables, and no others, the ones that PD places on `set`.
     pub async fn place_tables(&self, set: &ReplicaSet, table_ids: &[i64]) -> Result<()> {
-        let rules: Vec<Value> = table_ids.iter().map(|id| set.rule(*id)).collect();
+        // A rule as a `Value` takes ten times the memory of its text, and there may be tens of thousands.
+        let rules = Vec::from_iter(table_ids.iter().map(|id| set.rule(*id).to_string())).join(",");
         // An overriding group would cancel the cluster's voter rules.
-        let bundle = json!({
-            "group_id": set.group(), "group_index": GROUP_INDEX, "group_override": false, "rules": rules,
-        });
-        self.http(Method::POST, &set.rules_path(), Some(&bundle)).await?;
+        let group = json!(set.group());
+        let bundle = format!(
+            r#"{{"group_id": {group}, "group_index": {GROUP_INDEX}, "group_override": false, "rules": [{rules}]}}"#
+        );
+        self.http(Method::POST, &set.rules_path(), Some(bundle)).await?;
         Ok(())
     }
 
@@ -125,10 +128,11 @@ impl Pd {
             .map_err(|error| Error::Refused(format!("cannot read PD's answer to {path}: {error}")))
     }
 
-    pub(crate) async fn http(&self, method: Method, path: &str, body: Option<&Value>) -> Result<String> {
+    pub(crate) async fn http(&self, method: Method, path: &str, json: Option<String>) -> Result<String> {
         let attempt = |Leader { url, .. }| {
             let request = self.http.request(method.clone(), format!("{url}/pd/api/v1/{path}"));
-            let request = body.into_iter().fold(request, reqwest::RequestBuilder::json);
+            let request =
+                request.header(CONTENT_TYPE, "application/json").body(json.clone().unwrap_or_default());
             async move {
                 let unreachable = |error| Error::unreachable(format!("PD at {url}"), &error);
                 let reply = request.timeout(HTTP_TIMEOUT).send().await.map_err(unreachable)?;

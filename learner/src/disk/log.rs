@@ -55,7 +55,8 @@ impl RaftLogs {
         // On a full disk the engine starts a next file, cannot write its header, and goes on with the one
         // before. It would then refuse that file's unused end, which it accepts only in the last.
         for file in std::fs::read_dir(dir).into_iter().flatten().flatten() {
-            if file.path().extension().is_some() && file.metadata().is_ok_and(|metadata| metadata.len() == 0) {
+            if file.path().extension().is_some() && file.metadata().is_ok_and(|metadata| metadata.len() == 0)
+            {
                 std::fs::remove_file(file.path()).map_err(Error::storage)?;
             }
         }
