@@ -24,6 +24,8 @@ pub(crate) struct ColumnStats {
     pub absent: u64,
     /// Some string is not valid UTF-8.
     pub not_utf8: bool,
+    /// Some string ends in a space.
+    pub padded: bool,
     /// A bit for each absent row, only if the pack has true NULLs as well.
     absent_bits: Option<Vec<u64>>,
 }
@@ -39,6 +41,10 @@ impl ColumnStats {
             nulls,
             absent,
             not_utf8: column.values.as_binary_opt().is_some_and(|strings| !is_utf8(strings)),
+            padded: column
+                .values
+                .as_binary_opt::<i32>()
+                .is_some_and(|strings| strings.iter().flatten().any(is_padded)),
             absent_bits: mixed.map(|absent| absent.bit_chunks().iter_padded().collect()),
         }
     }
@@ -57,8 +63,9 @@ impl ColumnStats {
         }
     }
 
-    /// Widens the bounds to take in `min` and `max`.
+    /// Widens the bounds to take in `min` and `max`, or one more value if they are equal.
     pub fn include(&mut self, min: &Value, max: &Value) {
+        self.padded |= min == max && matches!(min, Value::Bytes(string) if is_padded(string));
         self.bounds = Some(match &self.bounds {
             Some((low, high)) => (low.min(min).clone(), high.max(max).clone()),
             None => (min.clone(), max.clone()),
@@ -73,6 +80,7 @@ impl ColumnStats {
         self.nulls += other.nulls;
         self.absent += other.absent;
         self.not_utf8 |= other.not_utf8;
+        self.padded |= other.padded;
     }
 }
 
@@ -106,6 +114,10 @@ fn upper_bound(string: &[u8]) -> Vec<u8> {
         Some(at) => [&string[..at], &[string[at] + 1]].concat(),
         None => string.to_vec(),
     }
+}
+
+fn is_padded(string: &[u8]) -> bool {
+    string.ends_with(b" ")
 }
 
 fn is_utf8(strings: &BinaryArray) -> bool {

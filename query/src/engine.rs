@@ -15,16 +15,14 @@ use tideline_learner::Replica;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::plan::{Planner, Query};
-use crate::session::{Scope, SessionView};
+use crate::plan::Planner;
+use crate::session::Scope;
 use crate::sql::{Change, Show, Statement};
-use crate::{Error, ErrorKind, Queries, ReadEngine, Session, listing};
+use crate::{Error, Queries, ReadEngine, Session, listing};
 
 /// Room for recursion over the deepest statement that the parser lets through. Only what is used is backed
 /// by memory.
 pub(crate) const STACK_BYTES: usize = 256 << 20;
-/// The most views in a session.
-const MAX_VIEWS: usize = 64;
 
 /// How an [`Engine`] is set up.
 #[derive(Clone, Debug)]
@@ -157,7 +155,7 @@ impl Engine {
     }
 
     pub(crate) async fn show(&self, show: &Show, scope: &Scope) -> Result<RecordBatch, Error> {
-        listing::show(show, &scope.database, &*self.catalog(scope).await?)
+        listing::show(show, scope, &*self.catalog(scope).await?)
     }
 
     pub(crate) async fn change(&self, change: &Change, session: &mut Session) -> Result<(), Error> {
@@ -166,31 +164,6 @@ impl Engine {
                 settings.iter().try_for_each(|setting| setting.apply(&mut session.settings))?
             }
             Change::Use(name) => session.database = listing::database(&*self.fresh_catalog().await?, name)?,
-            Change::CreateView { view, replace } => {
-                let mut views = session.views.to_vec();
-                views.retain(|old| old.name != view.name);
-                if views.len() < session.views.len() && !replace {
-                    return Err(Error::new(ErrorKind::AlreadyExists, format!("view {} exists", view.name)));
-                }
-                if views.len() >= MAX_VIEWS {
-                    return Err(Error::new(
-                        ErrorKind::Exhausted,
-                        format!("this session has {MAX_VIEWS} views"),
-                    ));
-                }
-                let earlier = Scope { views: views.as_slice().into(), ..session.scope() };
-                self.describe(&Query::new(view.query.as_ref().clone(), Vec::new()), None, &earlier).await?;
-                views.push(SessionView { database: session.database.clone(), ..view.clone() });
-                session.views = views.into();
-            }
-            Change::DropView { name, if_exists } => {
-                let views: Arc<[_]> =
-                    session.views.iter().filter(|view| view.name != *name).cloned().collect();
-                if views.len() == session.views.len() && !if_exists {
-                    return Err(Error::new(ErrorKind::NotFound, format!("this session has no view {name}")));
-                }
-                session.views = views;
-            }
         }
         Ok(())
     }

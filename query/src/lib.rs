@@ -14,6 +14,7 @@ pub mod flight;
 mod fuse;
 mod listing;
 mod moment;
+mod mysql;
 mod partitions;
 mod plan;
 mod read;
@@ -25,6 +26,7 @@ mod system;
 mod table;
 #[cfg(test)]
 mod tests;
+mod view;
 mod writer;
 mod zone;
 

@@ -1,13 +1,17 @@
 //! What the server says about its tables: `SHOW` and Flight SQL's lists.
 
-use arrow::array::{RecordBatch, StringArray};
-use arrow::compute::filter;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::compute::filter_record_batch;
 use arrow::compute::kernels::comparison::ilike;
 use arrow::datatypes::SchemaRef;
-use tideline_learner::Catalog;
+use tideline_codec::schema::TableInfo;
+use tideline_learner::{Catalog, Table};
 
-use crate::sql::Show;
-use crate::{Error, ErrorKind, rows, system};
+use crate::session::Scope;
+use crate::sql::{Show, Subject};
+use crate::{Error, ErrorKind, Settings, rows, system};
 
 /// The name of the only catalog, as in MySQL.
 pub(crate) const CATALOG: &str = "def";
@@ -46,17 +50,65 @@ pub(crate) fn tables(catalog: &Catalog) -> impl Iterator<Item = Listed> {
     }))
 }
 
-pub(crate) fn show(show: &Show, current_database: &str, catalog: &Catalog) -> Result<RecordBatch, Error> {
-    let (heading, mut names, like) = match show {
-        Show::Databases { like } => ("Database".to_owned(), databases(catalog), like),
-        Show::Tables { database: named, like } => {
-            let database = database(catalog, named.as_deref().unwrap_or(current_database))?;
-            let names = tables(catalog).filter(|table| table.database == database).map(|table| table.name);
-            (format!("Tables_in_{database}"), names.collect(), like)
+/// The cluster's tables and views that a query can read.
+pub(crate) fn queryable(catalog: &Catalog) -> impl Iterator<Item = &Arc<Table>> {
+    catalog.tables().filter(|table| table.replicated).chain(catalog.views())
+}
+
+pub(crate) fn kind(table: &TableInfo) -> &'static str {
+    if table.view.is_some() { "VIEW" } else { "BASE TABLE" }
+}
+
+pub(crate) fn show(show: &Show, scope: &Scope, catalog: &Catalog) -> Result<RecordBatch, Error> {
+    let named = |name: &Option<String>| database(catalog, name.as_deref().unwrap_or(&scope.database));
+    let listing = match &show.subject {
+        Subject::Databases => sorted(["Database"], databases(catalog).into_iter().map(|name| [name]))?,
+        Subject::Tables { database, is_full } => {
+            let database = named(database)?;
+            let ours = queryable(catalog).filter(|table| table.database == database);
+            let ours = ours.map(|table| (table.info.name.original.as_str(), kind(&table.info)));
+            let system = system::all()
+                .filter(|table| table.database == database)
+                .map(|table| (table.name, "SYSTEM VIEW"));
+            let rows = ours.chain(system).map(|(name, kind)| [name.into(), kind.into()]);
+            sorted([&format!("Tables_in_{database}"), "Table_type"], rows)?
+                .project(&[0, 1][..=usize::from(*is_full)])?
+        }
+        Subject::Columns { database, table, is_full } => {
+            let database = named(database)?;
+            match catalog.table(&database, table) {
+                Some(table) => system::information::show_columns(table, *is_full),
+                None if catalog.view(&database, table).is_some()
+                    || system::find(&database, &table.to_lowercase()).is_some() =>
+                {
+                    return Err(Error::unsupported(
+                        "SHOW COLUMNS of a view is not supported; select from it with LIMIT 0",
+                    ));
+                }
+                None => {
+                    return Err(Error::new(
+                        ErrorKind::NotFound,
+                        format!("table {database}.{table} does not exist"),
+                    ));
+                }
+            }
+        }
+        Subject::Variables => {
+            let row = |name: &str| Some([name.into(), scope.settings.variable(name)?.to_string()]);
+            sorted(["Variable_name", "Value"], Settings::names().filter_map(row))?
         }
     };
-    names.sort();
-    let names = StringArray::from(names);
-    let wanted = ilike(&names, &StringArray::new_scalar(like.as_deref().unwrap_or("%")))?;
-    Ok(RecordBatch::try_from_iter([(heading, filter(&names, &wanted)?)])?)
+    let pattern = StringArray::new_scalar(show.like.as_deref().unwrap_or("%"));
+    Ok(filter_record_batch(&listing, &ilike(listing.column(0), &pattern)?)?)
+}
+
+fn sorted<const N: usize>(
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Result<RecordBatch, Error> {
+    let mut rows = Vec::from_iter(rows);
+    rows.sort();
+    let column =
+        |at: usize| Arc::new(StringArray::from_iter_values(rows.iter().map(|row| &row[at]))) as ArrayRef;
+    Ok(RecordBatch::try_from_iter(headings.into_iter().zip((0..N).map(column)))?)
 }

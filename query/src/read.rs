@@ -136,7 +136,7 @@ impl Engine {
         let (replica, snapshot) = (self.replica().clone(), snapshot.clone());
         let reader =
             Reader { replica, queries: self.queries().clone(), snapshot, settings: scope.settings.clone() };
-        let plan = self.planner().physical(&planned.plan, reader).await?;
+        let plan = self.planner().operators(planned.clone(), (query, scope, catalog), reader).await?;
         Ok((planned, plan))
     }
 

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use datafusion::sql::sqlparser::ast::Statement;
+use datafusion::sql::sqlparser::ast::Query;
 use tideline_learner::Snapshot;
 use tideline_safets::Timestamp;
 
@@ -49,6 +49,8 @@ pub struct Settings {
     pub time_zone: TimeZone,
     /// What becomes of values that Arrow cannot hold.
     pub invalid_values: InvalidValues,
+    /// The bytes at which `GROUP_CONCAT` is cut off, if not TiDB's default.
+    pub group_concat_max_len: Option<usize>,
 }
 
 /// One client's state. Its statements that change the state run one at a time.
@@ -70,11 +72,11 @@ pub struct Session {
 #[derive(Clone)]
 pub(crate) struct SessionView {
     pub(crate) name: String,
-    /// New names for the query's columns, or none.
+    /// The names of the query's columns.
     pub(crate) columns: Vec<String>,
     /// The session's database when the view was made.
     pub(crate) database: String,
-    pub(crate) query: Arc<Statement>,
+    pub(crate) query: Arc<Query>,
 }
 
 /// What a query takes from its session when it starts.

@@ -185,6 +185,7 @@ pub(crate) trait Source: Send + Sync {
 }
 
 /// Reads all of a query's tables at the same snapshot.
+#[derive(Clone)]
 pub(crate) struct Reader {
     pub(crate) replica: Replica,
     pub(crate) queries: crate::Queries,

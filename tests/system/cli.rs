@@ -90,7 +90,7 @@ async fn a_closed_pipe_ends_quietly_and_a_lost_server_does_not() -> Result<()> {
     let first_line = async |child: &mut Child| {
         anyhow::Ok(BufReader::new(child.stdout.take().context("no stdout")?).lines().next_line().await?)
     };
-    let ten = "(VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8), (9))";
+    let ten = format!("(SELECT 0{})", " UNION ALL SELECT 1".repeat(9));
     let million = format!("WITH t (n) AS {ten} SELECT a.n FROM t a, t b, t c, t d, t e, t f");
     let mut child = spawn(&addr, &["--format", "csv", &million])?;
     assert_eq!(first_line(&mut child).await?.as_deref(), Some("n"));

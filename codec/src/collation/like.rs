@@ -33,6 +33,11 @@ impl Like {
         Self { collation, tokens }
     }
 
+    /// Whether it is a pattern of bytes, not of characters.
+    pub fn is_binary(&self) -> bool {
+        self.collation == Collation::Binary
+    }
+
     /// On a mismatch only the last `%` needs to take more, so the time is at worst text × pattern.
     pub fn matches(&self, text: &[u8]) -> bool {
         let text = units(self.collation, text);

@@ -42,6 +42,11 @@ impl Predicate {
                     values.retain_strings(mask, |strings, mask| pattern.retain(strings, mask));
                 })
             }
+            Predicate::Test { column, test } => narrow(*column)?.test(mask, false, |values, mask| {
+                values.retain_strings(mask, |strings, mask| {
+                    mask.retain_rows(|row| test.passes(strings.value(row)))
+                });
+            }),
             Predicate::IsNull { column, negated } => match &narrow(*column)?.nulls {
                 Some(nulls) => mask.retain_bits(nulls.inner(), *negated),
                 None if *negated => {}

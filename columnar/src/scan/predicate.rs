@@ -53,6 +53,14 @@ pub enum Predicate {
         /// `NOT LIKE`.
         negated: bool,
     },
+    /// Any test of a string, such as a comparison under a collation. It runs once for each distinct string of a
+    /// pack that has a dictionary.
+    Test {
+        /// The column's position.
+        column: usize,
+        /// The test.
+        test: StringTest,
+    },
     /// Compares two columns of the same shown type.
     Columns {
         /// The position of the column on the left.
@@ -66,6 +74,24 @@ pub enum Predicate {
     All(Vec<Predicate>),
     /// `OR`.
     Any(Vec<Predicate>),
+}
+
+/// Whether a string passes. It is cheap to clone.
+#[derive(Clone)]
+pub struct StringTest(Arc<Passes>);
+
+type Passes = dyn Fn(&[u8]) -> bool + Send + Sync;
+
+impl StringTest {
+    pub(super) fn passes(&self, string: &[u8]) -> bool {
+        self.0(string)
+    }
+}
+
+impl std::fmt::Debug for StringTest {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("StringTest")
+    }
 }
 
 /// Sorted, distinct values. Collect it from an iterator; it is cheap to clone.
@@ -141,6 +167,11 @@ impl Predicate {
         }
     }
 
+    /// Tests the strings of a column.
+    pub fn test(column: usize, passes: impl Fn(&[u8]) -> bool + Send + Sync + 'static) -> Predicate {
+        Predicate::Test { column, test: StringTest(Arc::new(passes)) }
+    }
+
     /// Refuses a predicate whose columns or literals do not suit the scan.
     pub(super) fn check(&self, readers: &[Reader]) -> Result<()> {
         let holds = |column: &usize, literals: [Option<&Value>; 2]| {
@@ -153,7 +184,9 @@ impl Predicate {
             Predicate::Range { column, low, high } => holds(column, [limit(low), limit(high)]),
             Predicate::In { column, values, .. } => holds(column, [values.0.first(), values.0.last()]),
             Predicate::IsNull { column, .. } => shown(column).is_some(),
-            Predicate::Like { column, .. } => shown(column) == Some(&DataType::Utf8View),
+            Predicate::Like { column, .. } | Predicate::Test { column, .. } => {
+                shown(column) == Some(&DataType::Utf8View)
+            }
             Predicate::Columns { left, right, .. } => shown(left).is_some() && shown(left) == shown(right),
             Predicate::All(parts) | Predicate::Any(parts) => {
                 return parts.iter().try_for_each(|part| part.check(readers));
@@ -187,6 +220,11 @@ impl Predicate {
                 let none = matches!((min, max), (Value::Bytes(min), Value::Bytes(max)) if pattern.excludes(min, max));
                 Verdict::of(none, false).negated_if(*negated)
             }),
+            Predicate::Test { column, test } => Verdict::on(&stats[*column], |min, max| match min {
+                // Bounds that were cut short are never equal.
+                Value::Bytes(only) if min == max => Verdict::of(!test.passes(only), true),
+                _ => Verdict::Unknown,
+            }),
             Predicate::Columns { left, comparison, right } => Verdict::on(&stats[*left], |min, max| {
                 Verdict::on(&stats[*right], |other_min, other_max| {
                     let possible = min.cmp(other_max)..=max.cmp(other_min);
@@ -214,7 +252,8 @@ impl Predicate {
                 arranged.push(predicate);
             }
         }
-        arranged.sort_by_key(|predicate| matches!(predicate, Predicate::Like { .. }));
+        arranged
+            .sort_by_key(|predicate| matches!(predicate, Predicate::Like { .. } | Predicate::Test { .. }));
         arranged
     }
 

@@ -32,6 +32,8 @@ pub struct ColumnStatistics {
     pub bounds: Option<(Value, Value)>,
     /// No scan sees more NULLs than this.
     pub nulls: u64,
+    /// Some stored string may end in a space. It says nothing of a translated column.
+    pub padded: bool,
 }
 
 impl View {
@@ -50,7 +52,7 @@ impl View {
                 total.add(&run.index()?.total(read.id));
             }
             let total = reader.shown_stats(Cow::Owned(total)).into_owned();
-            Ok(ColumnStatistics { bounds: total.bounds, nulls: total.nulls })
+            Ok(ColumnStatistics { bounds: total.bounds, nulls: total.nulls, padded: total.padded })
         };
         let columns = columns.iter().map(describe).collect::<Result<_>>()?;
         Ok(Statistics { rows: segments.iter().map(|segment| segment.live_rows()).sum(), columns })

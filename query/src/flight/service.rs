@@ -171,8 +171,14 @@ impl Call {
                 if ends_read_only_transaction(write, &mut *self.client.session.lock().await)? {
                     return Ok(0);
                 }
-                let writer = self.writer.clone().ok_or_else(|| read_only(write))?;
-                let (write, client) = (write.clone(), self.client.clone());
+                let Some(writer) = self.writer.clone() else {
+                    let is_view =
+                        self.engine.change_view(write, &mut *self.client.session.lock().await).await?;
+                    return if is_view { Ok(0) } else { Err(read_only(write)) };
+                };
+                let scope = self.client.session.lock().await.scope();
+                let (write, client) =
+                    (self.engine.complete_view(write.clone(), &scope).await?, self.client.clone());
                 // A task of its own, so that a client that hangs up cannot stop a commit halfway.
                 let task =
                     tokio::spawn(async move { writer.write(write, &mut *client.session.lock().await).await });

@@ -172,9 +172,7 @@ impl Groups {
             let data_type = schema.field(position).data_type();
             let cell = |group: &Group| match position.checked_sub(program.keys.len()) {
                 None => typed(data_type, group.key[position].clone()),
-                Some(state) => {
-                    typed(data_type, state_value(program.states[state], &group.tallies, data_type))
-                }
+                Some(state) => typed(data_type, state_value(program.states[state], &group.tallies)),
             };
             ScalarValue::iter_to_array(self.groups.iter().map(cell).collect::<Result<Vec<_>>>()?)
         };
@@ -183,14 +181,10 @@ impl Groups {
     }
 }
 
-fn state_value(state: State, tallies: &[Tally], data_type: &DataType) -> Option<Value> {
+fn state_value(state: State, tallies: &[Tally]) -> Option<Value> {
     Some(Value::Integer(match state {
         State::Count(total) => tallies[total].rows.into(),
-        State::CountOrNull(total) | State::Value(total) if tallies[total].rows == 0 => return None,
-        State::CountOrNull(total) => tallies[total].rows.into(),
-        // DataFusion's sums of integers wrap.
-        State::Value(total) if *data_type == DataType::Int64 => (tallies[total].value as i64).into(),
-        State::Value(total) if *data_type == DataType::UInt64 => (tallies[total].value as u64).into(),
+        State::Value(total) if tallies[total].rows == 0 => return None,
         State::Value(total) => tallies[total].value,
     }))
 }

@@ -4,7 +4,7 @@
 //! Final ← Partial ← Projection* ← Scan      becomes      Final ← CoalescePartitions ← FusedAggregate
 //! ```
 //!
-//! It applies to `sum`, `count`, `avg`, `min` and `max` of sums and products of integers and decimals, grouped
+//! It applies to `sum`, `count`, `min` and `max`, and so to `avg`, of sums and products of integers and decimals, grouped
 //! by nothing or by columns with few values. A pack is folded in 64-bit arithmetic if its bounds prove that
 //! no step overflows. Any other pack is widened and given to the operators that were replaced. Both ways
 //! yield DataFusion's own partial states, so the final aggregate cannot tell them apart.
@@ -83,6 +83,10 @@ pub(crate) struct FusedAggregateExec {
 }
 
 impl FusedAggregateExec {
+    pub(crate) fn scan(&self) -> &ScanExec {
+        &self.scan
+    }
+
     fn new(plain: &Arc<dyn ExecutionPlan>) -> Result<Option<Self>> {
         let Some(partial) =
             plain.downcast_ref::<AggregateExec>().filter(|it| *it.mode() == AggregateMode::Partial)

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Schema};
-use datafusion::functions_aggregate::average::Avg;
+use datafusion::common::ScalarValue;
 use datafusion::functions_aggregate::count::Count;
 use datafusion::functions_aggregate::min_max::{Max, Min};
 use datafusion::functions_aggregate::sum::Sum;
@@ -19,6 +19,8 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use tideline_columnar::scan::Value;
+
+use crate::mysql::kernel::Meaning;
 
 /// The most steps, each of which has a buffer.
 const MAX_STEPS: usize = 256;
@@ -57,8 +59,6 @@ pub(super) struct Total {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum State {
     Count(usize),
-    /// The count, or NULL in place of 0, as `avg` keeps it.
-    CountOrNull(usize),
     Value(usize),
 }
 
@@ -82,11 +82,12 @@ impl Bounds {
     fn of_type(data_type: &DataType) -> Option<Self> {
         let bits = 8 * data_type.primitive_width()? as u32;
         Some(match data_type {
-            DataType::Decimal128(precision, _) => match 10i64.checked_pow((*precision).into()) {
-                Some(limit) => Self(1 - limit, limit - 1),
-                None => Self(i64::MIN, i64::MAX),
-            },
-            DataType::Float64 => Self(-(1 << f64::MANTISSA_DIGITS), 1 << f64::MANTISSA_DIGITS),
+            DataType::Decimal128(precision, _) | DataType::Decimal256(precision, _) => {
+                match 10i64.checked_pow((*precision).into()) {
+                    Some(limit) => Self(1 - limit, limit - 1),
+                    None => Self(i64::MIN, i64::MAX),
+                }
+            }
             _ if data_type.is_signed_integer() => Self(i64::MIN >> (64 - bits), i64::MAX >> (64 - bits)),
             _ if data_type.is_unsigned_integer() => Self(0, i64::MAX >> 63u32.saturating_sub(bits)),
             _ => return None,
@@ -123,9 +124,14 @@ enum Source {
 /// The digits after the point, for the types that we do arithmetic in.
 fn scale(data_type: &DataType) -> Option<u32> {
     match data_type {
-        DataType::Decimal128(_, scale) => u32::try_from(*scale).ok(),
+        DataType::Decimal128(_, scale) | DataType::Decimal256(_, scale) => u32::try_from(*scale).ok(),
         _ => data_type.is_integer().then_some(0),
     }
+}
+
+/// Such a column is not kept narrow, though a step may have the type.
+fn is_wide(data_type: &DataType) -> bool {
+    matches!(data_type, DataType::Decimal256(..))
 }
 
 fn intern<T: PartialEq>(items: &mut Vec<T>, item: T) -> usize {
@@ -167,7 +173,9 @@ impl Program {
         for (key, _) in partial.group_expr().expr() {
             let key = program.term(key, &terms, &schema)?;
             match key.source {
-                Source::Column(position) if !key.data_type.is_floating() => program.keys.push(position),
+                Source::Column(position) if !key.data_type.is_floating() && !is_wide(&key.data_type) => {
+                    program.keys.push(position)
+                }
                 Source::Column(_) | Source::Step(_) => return None,
             }
         }
@@ -186,7 +194,7 @@ impl Program {
         let function = aggregate.fun().inner();
         let reduce = match () {
             () if function.is::<Count>() => None,
-            () if function.is::<Sum>() || function.is::<Avg>() => Some(Reduce::Sum),
+            () if function.is::<Sum>() => Some(Reduce::Sum),
             () if function.is::<Min>() => Some(Reduce::Min),
             () if function.is::<Max>() => Some(Reduce::Max),
             () => return None,
@@ -196,9 +204,6 @@ impl Program {
             None => None,
         };
         let total = intern(&mut self.totals, Total { of, columns: argument.columns });
-        if function.is::<Avg>() {
-            self.states.push(State::CountOrNull(total));
-        }
         self.states.push(if of.is_some() { State::Value(total) } else { State::Count(total) });
         Some(())
     }
@@ -209,22 +214,27 @@ impl Program {
         }
         let (step, columns, data_type);
         if let Some(literal) = expr.downcast_ref::<Literal>() {
-            let Value::Integer(value) = Value::at(&literal.value().to_array().ok()?, 0)? else { return None };
+            let value = match (literal.value(), Value::at(&literal.value().to_array().ok()?, 0)?) {
+                (ScalarValue::Decimal256(wide, ..), _) => (*wide)?.to_i128()?,
+                (_, Value::Integer(value)) => value,
+                _ => return None,
+            };
             (step, columns) = (self.step(Step::Constant(value.try_into().ok()?))?, 0);
             data_type = literal.value().data_type();
         } else if let Some(cast) = expr.downcast_ref::<CastExpr>() {
             let input = self.term(cast.expr(), inputs, schema)?;
             data_type = cast.cast_type().clone();
-            // `avg` makes floats of integers.
-            let target = if data_type == DataType::Float64 { 0 } else { scale(&data_type)? };
-            (step, columns) = (self.rescaled(&input, target)?, input.columns);
+            (step, columns) = (self.rescaled(&input, scale(&data_type)?)?, input.columns);
         } else {
-            let binary = expr.downcast_ref::<BinaryExpr>()?;
-            let left = self.term(binary.left(), inputs, schema)?;
-            let right = self.term(binary.right(), inputs, schema)?;
+            let (left, operator, right) = match (expr.downcast_ref::<BinaryExpr>(), Meaning::of(expr)) {
+                (Some(binary), _) => (binary.left(), *binary.op(), binary.right()),
+                (_, Some((Meaning::Checked(operator), [left, right]))) => (left, *operator, right),
+                _ => return None,
+            };
+            let (left, right) = (self.term(left, inputs, schema)?, self.term(right, inputs, schema)?);
             data_type = expr.data_type(schema).ok()?;
             (step, columns) =
-                (self.arithmetic(&left, *binary.op(), &right, &data_type)?, left.columns | right.columns);
+                (self.arithmetic(&left, operator, &right, &data_type)?, left.columns | right.columns);
         }
         intern(&mut self.limits, (step, Bounds::of_type(&data_type)?));
         Some(Term { source: Source::Step(step), data_type, columns })
@@ -264,6 +274,7 @@ impl Program {
     fn values(&mut self, term: &Term) -> Option<usize> {
         match term.source {
             Source::Step(step) => Some(step),
+            Source::Column(_) if is_wide(&term.data_type) => None,
             Source::Column(position) if scale(&term.data_type).is_some() || term.data_type.is_temporal() => {
                 self.step(Step::Column(position))
             }

@@ -1,52 +1,77 @@
 //! From a parsed query to a running DataFusion plan, at a small fixed cost.
 //!
-//! Everything that queries can share is built once: functions, options, passes and the memory pool. A logical
+//! Everything that queries can share is built once: options, passes and the memory pool. A logical
 //! plan depends on the catalog and on no snapshot, so a prepared statement keeps it while the catalog's
 //! version stays. The physical plan holds gated views, and is made for each run.
 
-mod names;
-pub(crate) mod overflow;
 mod passes;
 
+use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::datatypes::{Field, Schema, SchemaRef};
-use datafusion::execution::context::SQLOptions;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::execution::memory_pool::GreedyMemoryPool;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, SessionStateBuilder, TaskContext};
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{ExplainOption, LogicalPlan, LogicalPlanBuilder};
+use datafusion::physical_plan::streaming::StreamingTableExec;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionConfig;
-use datafusion::sql::sqlparser::ast::Statement;
+use datafusion::sql::sqlparser::ast;
 use parking_lot::Mutex;
+use tideline_learner::{Catalog, Table};
 
-pub(crate) use self::names::Tables;
-use self::names::{Names, Usage};
 use self::passes::{LogicalPasses, PhysicalPasses};
-use crate::Error;
-use crate::session::Scope;
+use crate::fuse::FusedAggregateExec;
+use crate::mysql::Assumption;
+use crate::mysql::bind::bind;
+use crate::scan::ScanExec;
+use crate::session::{Scope, SessionView};
 use crate::table::{ScanPlanner, Source};
+use crate::{Error, Settings};
+
+/// What planning needs of a catalog.
+pub(crate) trait Tables: Sync {
+    /// Changes whenever a table does.
+    fn version(&self) -> i64;
+    /// A table or a view.
+    fn find(&self, database: &str, name: &str) -> Option<&Arc<Table>>;
+}
+
+impl Tables for Arc<Catalog> {
+    fn version(&self) -> i64 {
+        self.version
+    }
+
+    fn find(&self, database: &str, name: &str) -> Option<&Arc<Table>> {
+        self.table(database, name).or_else(|| self.view(database, name))
+    }
+}
 
 /// A `SELECT` or an `EXPLAIN`.
 pub(crate) struct Query {
-    statement: Statement,
-    /// The aliases as typed, since the planner lower-cases them.
-    aliases: Vec<String>,
+    syntax: ast::Query,
+    explain: Option<ExplainOption>,
     kept: Mutex<Option<Kept>>,
+    /// The tables and columns in which a run has met a value that ends in a space.
+    padded: Mutex<HashSet<(String, String)>>,
 }
 
 /// A plan and what it depends on.
 struct Kept {
     catalog_version: i64,
-    scope: Scope,
+    database: String,
+    settings: Settings,
+    views: Arc<[SessionView]>,
     planned: Arc<Planned>,
 }
 
 impl Query {
-    pub(crate) fn new(statement: Statement, aliases: Vec<String>) -> Self {
-        Self { statement, aliases, kept: Mutex::default() }
+    pub(crate) fn new(syntax: ast::Query, explain: Option<ExplainOption>) -> Self {
+        Self { syntax, explain, kept: Mutex::default(), padded: Mutex::default() }
     }
 }
 
@@ -57,6 +82,8 @@ pub(crate) struct Planned {
     pub(crate) schema: SchemaRef,
     /// Whether it names a table of the cluster, and so needs a timestamp.
     pub(crate) reads_rows: bool,
+    /// What it is right only if the rows bear out.
+    assumptions: Vec<Arc<Assumption>>,
 }
 
 pub(crate) struct Planner {
@@ -69,10 +96,8 @@ impl Planner {
     pub(crate) fn new(threads: usize, memory_limit: usize) -> Result<Self, Error> {
         let mut config = SessionConfig::new().with_target_partitions(threads);
         let options = config.options_mut();
-        // As in MySQL, 0.1 is exact and NULL sorts first.
-        options.sql_parser.parse_float_as_decimal = true;
-        options.sql_parser.default_null_ordering = "nulls_min".into();
-        options.execution.enable_recursive_ctes = false;
+        // The scans of a join wait at the gate together, and so share one round.
+        options.execution.planning_concurrency = 256;
         // A scan already feeds every thread.
         options.optimizer.enable_round_robin_repartition = false;
         // Fusion serves `min` and `max` better than a bound that moves.
@@ -81,7 +106,6 @@ impl Planner {
         let mut state = SessionStateBuilder::new()
             .with_config(config)
             .with_runtime_env(RuntimeEnvBuilder::new().with_memory_pool(pool).build_arc()?)
-            .with_default_features()
             .with_physical_optimizer_rules(vec![Arc::new(PhysicalPasses::new())])
             .build();
         state.mark_start_execution();
@@ -96,41 +120,57 @@ impl Planner {
     ) -> Result<Arc<Planned>, Error> {
         if let Some(kept) = &*query.kept.lock()
             && kept.catalog_version == catalog.version()
-            && kept.scope.database == scope.database
-            && kept.scope.settings == scope.settings
-            && Arc::ptr_eq(&kept.scope.views, &scope.views)
+            && kept.database == scope.database
+            && kept.settings == scope.settings
+            && Arc::ptr_eq(&kept.views, &scope.views)
         {
             return Ok(kept.planned.clone());
         }
-        let usage = Usage::default();
-        let names = Names {
-            state: &self.state,
-            catalog,
-            database: &scope.database,
-            views: &scope.views,
-            settings: &scope.settings,
-            usage: &usage,
-        };
-        let plan = names.plan(query.statement.clone())?;
-        // `SELECT ... INTO` plans as DDL.
-        let queries_only =
-            SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
-        queries_only.verify_plan(&plan)?;
-        usage.refuse_unreadable_columns(&plan)?;
-        let plan = self.passes.optimize(plan, self.state.config_options())?;
-        let field = |field: &Arc<Field>| {
-            let alias = query.aliases.iter().find(|alias| alias.to_lowercase() == *field.name());
-            let name = alias.cloned().or_else(|| usage.declared_name(field.name()));
-            Field::new(name.unwrap_or_else(|| field.name().clone()), field.data_type().clone(), true)
-        };
-        let schema = Arc::new(Schema::new(plan.schema().fields().iter().map(field).collect::<Vec<_>>()));
-        let planned = Arc::new(Planned { plan, schema, reads_rows: usage.reads_rows() });
-        if !usage.depends_on_time() {
-            let kept =
-                Kept { catalog_version: catalog.version(), scope: scope.clone(), planned: planned.clone() };
-            *query.kept.lock() = Some(kept);
+        let trust = |table: &str, column: &str| !query.padded.lock().contains(&(table.into(), column.into()));
+        let mut bound = bind(&query.syntax, scope, catalog, &trust)?;
+        let mut plan = self.passes.optimize(bound.plan, self.state.config_options())?;
+        if let Some(options) = &query.explain {
+            plan = LogicalPlanBuilder::from(plan).explain_option_format(options.clone())?.build()?;
+            bound.names = plan.schema().field_names();
         }
+        if let LogicalPlan::Explain(explain) = &mut plan {
+            explain.logical_optimization_succeeded = true;
+        }
+        let field = |(name, field): (String, &Arc<Field>)| Field::new(name, field.data_type().clone(), true);
+        let schema = Arc::new(Schema::new(Vec::from_iter(
+            bound.names.into_iter().zip(plan.schema().fields()).map(field),
+        )));
+        bound.assumptions.retain(|assumption| assumption.is_used.load(Relaxed));
+        let planned =
+            Arc::new(Planned { plan, schema, reads_rows: bound.reads_rows, assumptions: bound.assumptions });
+        *query.kept.lock() = (!bound.depends_on_time).then(|| Kept {
+            catalog_version: catalog.version(),
+            database: scope.database.clone(),
+            settings: scope.settings.clone(),
+            views: scope.views.clone(),
+            planned: planned.clone(),
+        });
         Ok(planned)
+    }
+
+    /// The operators of `planned`, which is the plan of `query`. If the statistics of the views that they read
+    /// go against an assumption, the query is planned again without it.
+    pub(crate) async fn operators(
+        &self,
+        mut planned: Arc<Planned>,
+        (query, scope, catalog): (&Query, &Scope, &dyn Tables),
+        source: impl Source + Clone + 'static,
+    ) -> Result<Arc<dyn ExecutionPlan>, Error> {
+        loop {
+            let operators = self.physical(&planned.plan, source.clone()).await?;
+            let padded = padded_columns(&operators, &planned.assumptions)?;
+            if !planned.assumptions.iter().any(|assumption| padded.contains(&assumption.names())) {
+                return Ok(operators);
+            }
+            query.padded.lock().extend(padded);
+            *query.kept.lock() = None;
+            planned = self.logical(query, scope, catalog)?;
+        }
     }
 
     /// Plans the operators. `source` supplies those that read tables.
@@ -150,4 +190,24 @@ impl Planner {
     pub(crate) fn execute(&self, plan: Arc<dyn ExecutionPlan>) -> Result<SendableRecordBatchStream, Error> {
         Ok(execute_stream(plan, self.task.clone())?)
     }
+}
+
+/// The tables and columns that a plan scans, and that may have a value that ends in a space.
+fn padded_columns(
+    plan: &Arc<dyn ExecutionPlan>,
+    assumptions: &[Arc<Assumption>],
+) -> Result<HashSet<(String, String)>, Error> {
+    let mut padded = HashSet::new();
+    plan.apply(|operator| {
+        let fused = operator.downcast_ref::<FusedAggregateExec>().map(FusedAggregateExec::scan);
+        padded.extend(
+            fused.or(operator.downcast_ref::<ScanExec>()).into_iter().flat_map(ScanExec::padded_columns),
+        );
+        // The row store has no statistics.
+        if operator.is::<StreamingTableExec>() {
+            padded.extend(assumptions.iter().map(|assumption| assumption.names()));
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(padded)
 }

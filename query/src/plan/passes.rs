@@ -8,7 +8,7 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
-use datafusion::logical_expr::{Explain, LogicalPlan};
+use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::{Analyzer, Optimizer, OptimizerContext};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
@@ -23,14 +23,15 @@ use datafusion::physical_plan::placeholder_row::PlaceholderRowExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 
-use super::overflow::CheckedIntegers;
+use crate::Error;
 use crate::fuse::{self, FusedAggregateExec};
 use crate::scan::ScanExec;
 use crate::table::is_subquery;
 
+const SIMPLIFIER: &str = "simplify_expressions";
+
 /// The logical passes that can help a chain. One round of them is enough.
-const CHAIN_PASSES: [&str; 10] = [
-    "simplify_expressions",
+const CHAIN_PASSES: [&str; 9] = [
     "eliminate_duplicated_expr",
     "eliminate_filter",
     "eliminate_limit",
@@ -61,32 +62,33 @@ pub(super) struct LogicalPasses {
 
 impl LogicalPasses {
     pub(super) fn new() -> Self {
-        let all = Optimizer::new();
+        let mut all = Optimizer::new();
+        // The binder has folded constants, and has rules of its own for conditions.
+        all.rules.retain(|rule| rule.name() != SIMPLIFIER);
         let chain = all.rules.iter().filter(|rule| CHAIN_PASSES.contains(&rule.name())).cloned().collect();
-        let mut analyzer = Analyzer::new();
-        analyzer.add_function_rewrite(Arc::new(CheckedIntegers));
-        Self { analyzer, all, chain: Optimizer::with_rules(chain) }
+        Self { analyzer: Analyzer::new(), all, chain: Optimizer::with_rules(chain) }
     }
 
     pub(super) fn optimize(&self, plan: LogicalPlan, options: &Arc<ConfigOptions>) -> Result<LogicalPlan> {
-        match plan {
-            LogicalPlan::Explain(explain) => {
-                let plan = Arc::new(self.optimize(Arc::unwrap_or_clone(explain.plan), options)?);
-                Ok(LogicalPlan::Explain(Explain { plan, logical_optimization_succeeded: true, ..explain }))
-            }
-            LogicalPlan::Analyze(_) => {
-                Ok(plan.map_children(|input| self.optimize(input, options).map(Transformed::yes))?.data)
-            }
-            plan => {
-                let plan = self.analyzer.execute_and_check(plan, options, |_, _| {})?;
-                let context = OptimizerContext::new_with_config_options(options.clone());
-                if is_logical_chain(&plan)? {
-                    self.chain.optimize(plan, &context.with_max_passes(1), |_, _| {})
-                } else {
-                    self.all.optimize(plan, &context, |_, _| {})
-                }
-            }
+        let plan = self.analyzer.execute_and_check(plan, options, |_, _| {})?;
+        let context = OptimizerContext::new_with_config_options(options.clone());
+        if is_logical_chain(&plan)? {
+            return self.chain.optimize(plan, &context.with_max_passes(1), |_, _| {});
         }
+        let plan = self.all.optimize(plan, &context, |_, _| {})?;
+        plan.apply_with_subqueries(|node| node.apply_expressions(|root| root.apply(refuse_correlation)))?;
+        Ok(plan)
+    }
+}
+
+/// A subquery that uses the enclosing query's columns runs only as a join.
+fn refuse_correlation(expr: &Expr) -> Result<TreeNodeRecursion> {
+    match expr {
+        Expr::OuterReferenceColumn(..) | Expr::Exists(_) => {
+            Err(Error::unsupported("a correlated subquery of this form is not supported; write it as a join")
+                .into())
+        }
+        _ => Ok(TreeNodeRecursion::Continue),
     }
 }
 
@@ -204,6 +206,7 @@ mod tests {
     #[test]
     fn the_named_passes_exist() {
         assert_eq!(LogicalPasses::new().chain.rules.len(), CHAIN_PASSES.len());
+        assert!(Optimizer::new().rules.iter().any(|rule| rule.name() == SIMPLIFIER));
         let physical = PhysicalOptimizer::new().rules;
         assert!(BRANCH_PASSES.iter().all(|name| physical.iter().any(|rule| rule.name() == *name)));
     }

@@ -75,7 +75,7 @@ impl Contents {
                 self.share_of_all(std::slice::from_ref(predicate))
             }
             Predicate::Range { low, high, .. } if low == high => MATCH_SHARE,
-            Predicate::Range { .. } | Predicate::Columns { .. } => COMPARISON_SHARE,
+            Predicate::Range { .. } | Predicate::Columns { .. } | Predicate::Test { .. } => COMPARISON_SHARE,
             Predicate::In { column, values, negated } => {
                 let each = self.spans[*column].map_or(MATCH_SHARE, |span| 1.0 / span.count() as f64);
                 unless(negated, (each * values.values().len() as f64).min(1.0 - MATCH_SHARE))

@@ -15,7 +15,9 @@ use datafusion::physical_expr::expressions::{
 };
 use tideline_columnar::scan::{Comparison, Pattern, Predicate, Value};
 
-type Expr = Arc<dyn PhysicalExpr>;
+use super::collated;
+
+pub(super) type Expr = Arc<dyn PhysicalExpr>;
 
 const ALWAYS: Predicate = Predicate::All(Vec::new());
 const NEVER: Predicate = Predicate::Any(Vec::new());
@@ -72,6 +74,9 @@ fn connective(expr: &Expr) -> Option<(Join, [&Expr; 2])> {
 }
 
 fn leaf(expr: &Expr, schema: &Schema) -> Option<Predicate> {
+    if let Some(collated) = collated::predicate(expr) {
+        return Some(collated);
+    }
     if let Some(binary) = expr.downcast_ref::<BinaryExpr>() {
         return compare(binary.left(), *binary.op(), binary.right(), schema)
             .or_else(|| compare(binary.right(), binary.op().swap()?, binary.left(), schema));
@@ -107,8 +112,8 @@ fn leaf(expr: &Expr, schema: &Schema) -> Option<Predicate> {
     }
 }
 
-fn compare(left: &Expr, operator: Operator, right: &Expr, schema: &Schema) -> Option<Predicate> {
-    let comparison = match operator {
+pub(super) fn comparison(operator: Operator) -> Option<Comparison> {
+    Some(match operator {
         Operator::Eq => Comparison::Eq,
         Operator::NotEq => Comparison::NotEq,
         Operator::Lt => Comparison::Lt,
@@ -116,8 +121,11 @@ fn compare(left: &Expr, operator: Operator, right: &Expr, schema: &Schema) -> Op
         Operator::Gt => Comparison::Gt,
         Operator::GtEq => Comparison::GtEq,
         _ => return None,
-    };
-    let left = position(left)?;
+    })
+}
+
+fn compare(left: &Expr, operator: Operator, right: &Expr, schema: &Schema) -> Option<Predicate> {
+    let (left, comparison) = (position(left)?, comparison(operator)?);
     let data_type = schema.field(left).data_type();
     if let Some(right) = position(right) {
         return (schema.field(right).data_type() == data_type && !data_type.is_nested())
@@ -129,11 +137,11 @@ fn compare(left: &Expr, operator: Operator, right: &Expr, schema: &Schema) -> Op
     }
 }
 
-fn position(expr: &Expr) -> Option<usize> {
+pub(super) fn position(expr: &Expr) -> Option<usize> {
     expr.downcast_ref::<Column>().map(Column::index)
 }
 
-fn literal(expr: &Expr) -> Option<&ScalarValue> {
+pub(super) fn literal(expr: &Expr) -> Option<&ScalarValue> {
     expr.downcast_ref::<Literal>().map(Literal::value)
 }
 

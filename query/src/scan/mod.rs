@@ -3,6 +3,7 @@
 //! Its partitions share one [`Cursor`], so they finish together however uneven the packs are. A top-k's or a
 //! join's current bounds join the filter before each pack, so rows that can no longer matter are not widened.
 
+mod collated;
 mod cursor;
 mod estimate;
 mod filter;
@@ -60,6 +61,8 @@ pub(crate) struct ScanExec {
     dynamic: Vec<Arc<dyn PhysicalExpr>>,
     fetch: Option<usize>,
     is_small: bool,
+    /// For each column that is read, whether a value may end in a space.
+    padded: Arc<[bool]>,
     statistics: Arc<Statistics>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
@@ -83,7 +86,9 @@ impl ScanExec {
         let contents = Contents::new(columns.reads.len(), &views);
         let is_small = contents.rows.min(keys.map_or(u64::MAX, KeyRange::most_rows)) < SMALL_SCAN_ROWS;
         let partitions = if is_small { 1 } else { threads };
+        let is_padded = |column: usize| views.iter().any(|view| view.columns[column].padded);
         Ok(Self {
+            padded: (0..columns.reads.len()).map(is_padded).collect(),
             cursor: Arc::new(Cursor::new(&input, columns, &predicates, partitions)?),
             input: Arc::new(input),
             filters: filters.into(),
@@ -103,6 +108,13 @@ impl ScanExec {
 
     pub(crate) fn is_small(&self) -> bool {
         self.is_small
+    }
+
+    /// Its table's name with that of each column that it reads in which a value may end in a space.
+    pub(crate) fn padded_columns(&self) -> impl Iterator<Item = (String, String)> {
+        let Columns { table, schema, .. } = self.cursor.columns();
+        let padded = schema.fields().iter().zip(&*self.padded).filter(|(_, is_padded)| **is_padded);
+        padded.map(|(field, _)| (table.clone(), field.name().clone()))
     }
 
     pub(crate) fn cursor(&self) -> &Arc<Cursor> {

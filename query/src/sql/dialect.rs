@@ -1,4 +1,4 @@
-//! MySQL's syntax, bounded in depth, and what must change in it before DataFusion plans it.
+//! The text of a statement: its tokens, bounded in depth, and its syntax tree.
 //!
 //! The parser limits nesting, but builds `a OR b OR c ...` in a loop, as a tree as deep as the chain is
 //! long. Every later step recurses over that tree, so its depth is bounded first, on the tokens.
@@ -6,13 +6,14 @@
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    Expr, Statement, TableFactor, Value, ValueWithSpan, VisitMut, VisitorMut,
+    Expr, Ident, Query, Select, SelectItem, Statement, Value, VisitMut, VisitorMut,
 };
 use datafusion::sql::sqlparser::dialect::MySqlDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 
+use super::grammar::Grammar;
 use crate::{Error, ErrorKind};
 
 /// The most tokens in one expression or clause, where a parenthesised list counts as its longest item.
@@ -38,42 +39,29 @@ impl Text {
         parse(self.0.clone())
     }
 
-    /// Adapts `parsed`, the result of [`Self::parse`], to DataFusion.
-    pub(super) fn for_planner(&self, mut parsed: Statement) -> Result<Statement, Error> {
-        // DataFusion folds the case only of unquoted ASCII names, and the parser has no visitor for names.
-        let needs_folding = |each: &TokenWithSpan| {
-            matches!(&each.token, Token::Word(word)
-                if word.value.chars().any(|c| c.is_uppercase() && (word.quote_style.is_some() || !c.is_ascii())))
-        };
-        if self.0.iter().any(needs_folding) {
-            let mut tokens = self.0.clone();
-            for each in &mut tokens {
-                if let Token::Word(word) = &mut each.token {
-                    word.value = word.value.to_lowercase();
-                }
-            }
-            parsed = parse(tokens)?;
-        }
-        match parsed.visit(&mut Adapter) {
-            ControlFlow::Continue(()) => Ok(parsed),
-            ControlFlow::Break(error) => Err(error),
-        }
-    }
-
-    /// The names that follow `AS`, as typed.
-    pub(super) fn aliases(&self) -> Vec<String> {
-        let alias = |pair: &[TokenWithSpan]| match (&pair[0].token, &pair[1].token) {
-            (Token::Word(first), Token::Word(name)) if first.keyword == Keyword::AS => {
-                Some(name.value.clone())
-            }
-            _ => None,
-        };
-        self.0.windows(2).filter_map(alias).collect()
+    /// Names each unnamed item of a select list by its text in `sql`, as MySQL does.
+    pub(super) fn name_items(&self, sql: &str, statement: &mut Statement) {
+        let lines = std::iter::once(0).chain(sql.match_indices('\n').map(|(at, _)| at + 1)).collect();
+        let _ = statement.visit(&mut Namer { tokens: &self.0, sql, lines, cursor: (Location::empty(), 0) });
     }
 }
 
+/// A view's definition.
+pub(crate) fn parse_query(sql: &str) -> Result<Query, Error> {
+    match Text::new(sql)?.parse()? {
+        Statement::Query(query) => Ok(*query),
+        _ => Err(Error::invalid("a view's definition is no query")),
+    }
+}
+
+/// A generated column's definition.
+pub(crate) fn parse_expr(sql: &str) -> Result<Expr, Error> {
+    let mut parser = Parser::new(&Grammar).with_tokens_with_locations(Text::new(sql)?.0);
+    parser.parse_expr().and_then(|expr| parser.expect_token(&Token::EOF).map(|_| expr)).map_err(syntax_error)
+}
+
 fn parse(tokens: Vec<TokenWithSpan>) -> Result<Statement, Error> {
-    let mut parser = Parser::new(&MySqlDialect {}).with_tokens_with_locations(tokens);
+    let mut parser = Parser::new(&Grammar).with_tokens_with_locations(tokens);
     let statement = parser.parse_statement().map_err(syntax_error)?;
     let mut ended = false;
     while parser.consume_token(&Token::SemiColon) {
@@ -145,37 +133,73 @@ fn check_depth(tokens: &[TokenWithSpan]) -> Result<(), Error> {
     Ok(())
 }
 
-/// Removes what DataFusion rejects needlessly, and refuses what it would silently ignore.
-struct Adapter;
+struct Namer<'a> {
+    tokens: &'a [TokenWithSpan],
+    sql: &'a str,
+    /// Where each line starts.
+    lines: Vec<usize>,
+    /// The last place looked up, and its offset, so that a long line is walked once.
+    cursor: (Location, usize),
+}
 
-impl VisitorMut for Adapter {
-    type Break = Error;
+impl Namer<'_> {
+    /// A location counts lines and characters from 1.
+    fn offset(&mut self, at: Location) -> Option<usize> {
+        let (column, start) = match self.cursor {
+            (last, offset) if last.line == at.line && last.column <= at.column => (last.column, offset),
+            _ => (1, *self.lines.get((at.line as usize).checked_sub(1)?)?),
+        };
+        let skipped = self.sql[start..].chars().take(at.column.checked_sub(column)? as usize);
+        self.cursor = (at, start + skipped.map(char::len_utf8).sum::<usize>());
+        Some(self.cursor.1)
+    }
 
-    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
-        if let Expr::Interval(interval) = expr {
-            // The 3 of `INTERVAL '90' DAY (3)` only says how many digits the number may have.
-            interval.leading_precision = None;
+    /// The text of each item, which is found by parsing the list again.
+    fn texts(&mut self, select: &Select) -> Option<Vec<String>> {
+        use Keyword::{ALL, DISTINCT, FROM};
+        let first = self.tokens.partition_point(|each| each.span.start <= select.select_token.0.span.start);
+        let mut depth = 0;
+        let in_list = |each: &&TokenWithSpan| {
+            depth += i32::from(each.token == Token::LParen) - i32::from(each.token == Token::RParen);
+            depth > 0 || (depth == 0 && !matches!(&each.token, Token::Word(word) if word.keyword == FROM))
+        };
+        let list = self.tokens[first..].iter().take_while(in_list).cloned().collect();
+        let mut parser = Parser::new(&Grammar).with_tokens_with_locations(list);
+        let _ = parser.parse_one_of_keywords(&[ALL, DISTINCT]);
+        let text = |_| {
+            let start = self.offset(parser.peek_token_ref().span.start)?;
+            parser.parse_select_item().ok()?;
+            let end = self.offset(self.tokens.get(first + parser.index() - 1)?.span.end)?;
+            let _ = parser.consume_token(&Token::Comma);
+            self.sql.get(start..end).map(str::to_owned)
+        };
+        select.projection.iter().map(text).collect()
+    }
+}
+
+impl VisitorMut for Namer<'_> {
+    type Break = ();
+
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<()> {
+        let is_computed = |expr: &Expr| match expr {
+            Expr::Identifier(_) | Expr::CompoundIdentifier(_) => false,
+            Expr::Value(value) => {
+                !matches!(value.value, Value::SingleQuotedString(_) | Value::DoubleQuotedString(_))
+            }
+            _ => true,
+        };
+        if select.projection.iter().any(|item| matches!(item, SelectItem::UnnamedExpr(it) if is_computed(it)))
+        {
+            let texts = self.texts(select).unwrap_or_default();
+            for (item, text) in select.projection.iter_mut().zip(texts) {
+                if let SelectItem::UnnamedExpr(expr) = item
+                    && is_computed(expr)
+                {
+                    let expr = std::mem::replace(expr, Expr::value(Value::Null));
+                    *item = SelectItem::ExprWithAlias { expr, alias: Ident::with_quote('`', text) };
+                }
+            }
         }
         ControlFlow::Continue(())
-    }
-
-    fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {
-        match factor {
-            TableFactor::Table { partitions, version, sample, .. }
-                if !partitions.is_empty() || version.is_some() || sample.is_some() =>
-            {
-                ControlFlow::Break(Error::unsupported("PARTITION, AS OF and TABLESAMPLE are not supported"))
-            }
-            _ => ControlFlow::Continue(()),
-        }
-    }
-
-    fn pre_visit_value(&mut self, value: &mut ValueWithSpan) -> ControlFlow<Error> {
-        match value.value {
-            Value::Placeholder(_) => ControlFlow::Break(Error::unsupported(
-                "parameters are not supported; put the values in the text",
-            )),
-            _ => ControlFlow::Continue(()),
-        }
     }
 }

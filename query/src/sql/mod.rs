@@ -4,23 +4,23 @@
 
 mod as_of;
 mod dialect;
+mod grammar;
 pub(crate) mod setting;
 mod show;
 
 use std::sync::Arc;
 
-use datafusion::sql::sqlparser::ast::{
-    self, CreateView, ObjectName, ObjectType, TransactionAccessMode, TransactionMode, Use,
-};
+use datafusion::logical_expr::ExplainOption;
+use datafusion::sql::sqlparser::ast::{self, ObjectName, TransactionAccessMode, TransactionMode, Use};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 pub(crate) use self::as_of::AsOf;
 use self::dialect::Text;
+pub(crate) use self::dialect::{parse_expr, parse_query};
 pub(crate) use self::setting::Setting;
-pub(crate) use self::show::Show;
+pub(crate) use self::show::{Show, Subject};
 use crate::admin::Admin;
 use crate::plan::Query;
-use crate::session::SessionView;
 use crate::{Error, Write};
 
 /// A statement with its text.
@@ -62,8 +62,6 @@ pub(crate) enum Statement {
 pub(crate) enum Change {
     Set(Vec<Setting>),
     Use(String),
-    CreateView { view: SessionView, replace: bool },
-    DropView { name: String, if_exists: bool },
 }
 
 impl Statement {
@@ -78,19 +76,25 @@ impl Statement {
         {
             return Admin::parse(rest).map(Self::Admin);
         }
-        let statement = match text.parse() {
+        let mut statement = match text.parse() {
             Ok(statement) => statement,
             Err(error) => return Ok(Self::Write(Write::Unparsed { sql: sql.to_owned(), error })),
         };
+        text.name_items(sql, &mut statement);
         if let Some(show) = show::parse(&statement)? {
             return Ok(Self::Show(show));
         }
         Ok(match statement {
-            ast::Statement::Explain { statement, .. } if !matches!(*statement, ast::Statement::Query(_)) => {
-                return Err(Error::unsupported("EXPLAIN takes only a query"));
-            }
-            ast::Statement::Query(_) | ast::Statement::Explain { .. } => {
-                Self::Query(Box::new(Query::new(text.for_planner(statement)?, text.aliases())))
+            ast::Statement::Query(query) => Self::Query(Query::new(*query, None).into()),
+            ast::Statement::Explain { statement, analyze, verbose, format: None, .. } => match *statement {
+                ast::Statement::Query(query) => {
+                    let options = ExplainOption::default().with_analyze(analyze).with_verbose(verbose);
+                    Self::Query(Query::new(*query, Some(options)).into())
+                }
+                _ => return Err(Error::unsupported("EXPLAIN takes only a query")),
+            },
+            ast::Statement::Explain { .. } => {
+                return Err(Error::unsupported("EXPLAIN FORMAT is not supported"));
             }
             ast::Statement::Use(Use::Object(name) | Use::Database(name) | Use::Schema(name)) => {
                 Self::Change(Change::Use(single_name(&name)?))
@@ -99,35 +103,10 @@ impl Statement {
                 Some(settings) => Self::Change(Change::Set(settings)),
                 None => Self::Write(Write::Parsed(Box::new(statement))),
             },
-            ast::Statement::CreateView(_) => match text.for_planner(statement)? {
-                ast::Statement::CreateView(create) => Self::Change(create_view(create)?),
-                _ => return Err(Error::internal("a view's definition changed its kind")),
-            },
-            ast::Statement::Drop { object_type: ObjectType::View, names, if_exists, .. } => {
-                match &names[..] {
-                    [name] => {
-                        Self::Change(Change::DropView { name: single_name(name)?.to_lowercase(), if_exists })
-                    }
-                    _ => return Err(Error::unsupported("drop one view at a time")),
-                }
-            }
             _ if begins_read_only(&statement) => Self::Hold,
             other => Self::Write(Write::Parsed(Box::new(other))),
         })
     }
-}
-
-fn create_view(create: CreateView) -> Result<Change, Error> {
-    if create.materialized || create.if_not_exists {
-        return Err(Error::unsupported("only CREATE [OR REPLACE] VIEW is supported"));
-    }
-    let view = SessionView {
-        name: single_name(&create.name)?.to_lowercase(),
-        columns: create.columns.iter().map(|column| column.name.value.to_lowercase()).collect(),
-        database: String::new(),
-        query: ast::Statement::Query(create.query).into(),
-    };
-    Ok(Change::CreateView { view, replace: create.or_replace })
 }
 
 fn begins_read_only(statement: &ast::Statement) -> bool {
@@ -139,7 +118,7 @@ pub(crate) fn is_word(token: &TokenWithSpan, word: &str) -> bool {
     matches!(&token.token, Token::Word(found) if found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word))
 }
 
-fn single_name(name: &ObjectName) -> Result<String, Error> {
+pub(crate) fn single_name(name: &ObjectName) -> Result<String, Error> {
     match &name.0[..] {
         [part] => part.as_ident().map(|ident| ident.value.clone()),
         _ => None,

@@ -14,7 +14,19 @@ struct Variable {
     set: fn(&mut Settings, &str) -> Result<(), &'static str>,
 }
 
+/// TiDB's default `group_concat_max_len`.
+pub(crate) const GROUP_CONCAT_BYTES: usize = 1024;
+
 const VARIABLES: &[Variable] = &[
+    Variable {
+        name: "group_concat_max_len",
+        get: |settings| (settings.group_concat_max_len.unwrap_or(GROUP_CONCAT_BYTES) as u64).into(),
+        set: |settings, value| {
+            settings.group_concat_max_len =
+                Some(value.parse::<usize>().map_err(|_| "a number of bytes")?.max(4));
+            Ok(())
+        },
+    },
     Variable {
         name: "max_execution_time",
         get: |settings| milliseconds(settings.max_execution_time.unwrap_or_default()),

@@ -5,6 +5,7 @@
 
 mod analyze;
 mod columns;
+pub(crate) mod information;
 mod queries;
 mod replica;
 
@@ -46,7 +47,7 @@ impl TableSource for SystemTable {
 
 /// Every system table.
 pub(crate) fn all() -> impl Iterator<Item = &'static SystemTable> {
-    [replica::TABLES, queries::TABLES].into_iter().flatten()
+    [information::TABLES, queries::TABLES, replica::TABLES].into_iter().flatten()
 }
 
 pub(crate) fn find(database: &str, name: &str) -> Option<SystemTable> {

@@ -1,5 +1,6 @@
 //! A planner over a store in memory, with a gate that lets everything through.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BinaryArray, RecordBatch};
@@ -15,12 +16,12 @@ use tideline_columnar::{Column, ColumnId, Config, HandleRange, MemoryFiles, Stor
 use tideline_learner::Table;
 use tideline_safets::Timestamp;
 
-use crate::plan::{Planner, Tables};
+use crate::plan::{Planner, Query, Tables};
 use crate::scan::ScanInput;
 use crate::sql::Statement;
 use crate::system::SystemTable;
 use crate::table::{Request, Source};
-use crate::{Error, Session};
+use crate::{Error, Session, Write};
 
 pub(super) const READ_TS: Timestamp = Timestamp(100);
 
@@ -29,6 +30,8 @@ pub(super) struct Fixture {
     pub(super) session: Session,
     pub(super) source: Ungated,
     pub(super) tables: Vec<Arc<Table>>,
+    files: Arc<MemoryFiles>,
+    manifest: Mutex<BTreeMap<Vec<u8>, Vec<u8>>>,
 }
 
 #[derive(Clone)]
@@ -69,6 +72,7 @@ impl Tables for Vec<Arc<Table>> {
 pub(super) struct Outcome {
     pub(super) names: Vec<String>,
     pub(super) rows: Vec<String>,
+    pub(super) batches: Vec<RecordBatch>,
     pub(super) plan: Arc<dyn ExecutionPlan>,
 }
 
@@ -98,12 +102,15 @@ pub(super) fn lines(batches: &[RecordBatch]) -> Vec<String> {
 
 impl Fixture {
     pub(super) fn new(memory_limit: usize) -> Self {
-        let store = Store::open(Arc::new(MemoryFiles::default()), [], Config::default()).unwrap();
+        let files = Arc::new(MemoryFiles::default());
+        let store = Store::open(files.clone(), [], Config::default()).unwrap();
         Self {
             planner: Planner::new(2, memory_limit).unwrap(),
             session: Session::new("test"),
             source: Ungated { store: Arc::new(store), asked: Arc::default() },
             tables: Vec::new(),
+            files,
+            manifest: Mutex::default(),
         }
     }
 
@@ -111,35 +118,59 @@ impl Fixture {
         self.tables.push(Arc::new(Table { database: "test".into(), info, replicated: true }));
     }
 
-    /// Commits rows whose columns, in their stored types, have the ids 1, 2 and so on.
-    pub(super) fn commit(&self, table: i64, ts: u64, keys: &[i64], deleted: bool, columns: &[ArrayRef]) {
+    /// Rows whose columns, in their stored types, have the ids 1, 2 and so on.
+    pub(super) fn versions(ts: u64, keys: &[i64], deleted: bool, columns: &[ArrayRef]) -> Versions {
         let column = |(id, values): (i64, &ArrayRef)| Column {
             id: ColumnId(id),
             values: values.clone(),
             absent: None,
         };
-        let versions = Versions {
+        Versions {
             handles: BinaryArray::from_iter_values(keys.iter().map(|key| int_handle(*key))),
             commit_ts: vec![Timestamp(ts); keys.len()],
             deleted: BooleanBuffer::collect_bool(keys.len(), |_| deleted),
             columns: (1..).zip(columns).map(column).collect(),
-        };
-        self.source.store.apply(TableId(table), versions).unwrap();
+        }
+    }
+
+    pub(super) fn commit(&self, table: i64, ts: u64, keys: &[i64], deleted: bool, columns: &[ArrayRef]) {
+        self.source.store.apply(TableId(table), Self::versions(ts, keys, deleted, columns)).unwrap();
     }
 
     /// Ends the current pack, by writing it to a file.
     pub(super) fn flush(&self) {
         let mut cut = self.source.store.freeze();
-        cut.write().unwrap();
+        for (key, value) in cut.write().unwrap() {
+            let mut manifest = self.manifest.lock();
+            manifest.remove(&key);
+            manifest.extend(value.map(|value| (key, value)));
+        }
         cut.committed();
     }
 
+    /// Crashes, and opens the store as of the last flush.
+    pub(super) fn restart(mut self) -> Self {
+        self.files.crash();
+        let manifest = self.manifest.lock().clone();
+        self.source.store = Arc::new(Store::open(self.files.clone(), manifest, Config::default()).unwrap());
+        self
+    }
+
     pub(super) async fn run(&self, sql: &str) -> Result<Outcome, Error> {
-        let Statement::Query(query) = Statement::parse(sql)? else { panic!("not a query: {sql}") };
-        let planned = self.planner.logical(&query, &self.session.scope(), &self.tables)?;
-        let plan = self.planner.physical(&planned.plan, self.source.clone()).await?;
-        let batches: Vec<_> = self.planner.execute(plan.clone())?.try_collect().await?;
+        match Statement::parse(sql)? {
+            Statement::Query(query) => self.run_query(&query).await,
+            Statement::Write(Write::Unparsed { error, .. }) => Err(error),
+            _ => panic!("not a query: {sql}"),
+        }
+    }
+
+    pub(super) async fn run_query(&self, query: &Query) -> Result<Outcome, Error> {
+        let scope = self.session.scope();
+        let planned = self.planner.logical(query, &scope, &self.tables)?;
         let names = planned.schema.fields().iter().map(|field| field.name().clone()).collect();
-        Ok(Outcome { names, rows: lines(&batches), plan })
+        let plan =
+            self.planner.operators(planned, (query, &scope, &self.tables), self.source.clone()).await?;
+        let batches: Vec<_> = self.planner.execute(plan.clone())?.try_collect().await?;
+        Ok(Outcome { names, rows: lines(&batches), batches, plan })
     }
 }

@@ -1,5 +1,5 @@
 //! Seeded random tables and queries. Whatever the scan and the fused aggregate do, the answer must be that of
-//! stock DataFusion over the visible rows, with our rule for integer overflow.
+//! DataFusion's own operators, running the same logical plan over the visible rows.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,17 +7,21 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BinaryArray, Decimal128Array, Int64Array, RecordBatch, UInt64Array};
 use arrow::compute::{cast, interleave};
 use arrow::datatypes::DataType;
-use datafusion::execution::FunctionRegistry;
+use datafusion::common::tree_node::Transformed;
+use datafusion::datasource::{MemTable, provider_as_source};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource, lit};
+use datafusion::physical_plan::collect;
+use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use rand::prelude::*;
 use tideline_codec::schema::{ColumnInfo, FieldType, TableInfo, TypeCode};
 
 use super::fixture::{Fixture, Outcome, READ_TS, lines};
-use crate::plan::overflow::CheckedIntegers;
 use crate::rows;
+use crate::sql::Statement;
 
 const TABLE: i64 = 7;
-const WORDS: [&str; 6] = ["", "air", "rail", "mail", "rég air", "a string too long to be inlined"];
+const WORDS: [&str; 6] = ["air ", "air", "rail", "mail", "rég air", "a string too long to be inlined"];
 const NUMBERS: [&str; 6] = ["tiny", "small", "big", "huge", "price", "wide"];
 
 fn table() -> TableInfo {
@@ -123,7 +127,10 @@ fn number(rng: &mut StdRng, depth: u32) -> String {
     let (left, operator) = (number(rng, depth - 1), pick(rng, &["+", "-", "*"]));
     match rng.random_range(0..6) {
         0 => format!("({} {operator} {left})", pick(rng, &["1", "0.5", "-7", "4000000000"])),
-        1 => format!("cast({left} as {})", pick(rng, &["decimal(18,4)", "decimal(9,1)", "int", "bigint"])),
+        1 => format!(
+            "cast({left} as {})",
+            pick(rng, &["decimal(18,4)", "decimal(9,1)", "signed", "decimal(40,6)"])
+        ),
         _ => format!("({left} {operator} {})", number(rng, depth - 1)),
     }
 }
@@ -208,18 +215,19 @@ async fn compare(
 ) -> Vec<Outcome> {
     let (mut rng, mut fixture) = (StdRng::seed_from_u64(seed), Fixture::new(1 << 30));
     fixture.create(table());
-    let config = SessionConfig::new()
-        .with_target_partitions(1)
-        .set_bool("datafusion.sql_parser.parse_float_as_decimal", true)
-        .set_str("datafusion.sql_parser.default_null_ordering", "nulls_min");
-    let mut stock = SessionContext::new_with_config(config);
-    stock.register_function_rewrite(Arc::new(CheckedIntegers)).unwrap();
-    stock.register_batch("t", fill(&mut rng, &fixture, &table(), most_rows)).unwrap();
+    let stock = SessionContext::new_with_config(SessionConfig::new().with_target_partitions(1)).state();
+    let visible = fill(&mut rng, &fixture, &table(), most_rows);
+    let visible =
+        provider_as_source(Arc::new(MemTable::try_new(visible.schema(), vec![vec![visible]]).unwrap()));
     let mut outcomes = Vec::new();
     for _ in 0..queries {
         let sql = query(&mut rng);
-        let expected = async { stock.sql(&sql).await?.collect().await }.await;
-        match (fixture.run(&sql).await, expected) {
+        let Ok(Statement::Query(query)) = Statement::parse(&sql) else { panic!("seed {seed}: {sql}") };
+        let ours = fixture.run_query(&query).await;
+        let planned = fixture.planner.logical(&query, &fixture.session.scope(), &fixture.tables).expect(&sql);
+        let plan = over(planned.plan.clone(), &visible).unwrap();
+        let operators = DefaultPhysicalPlanner::default().create_physical_plan(&plan, &stock).await.unwrap();
+        match (ours, collect(operators, stock.task_ctx()).await) {
             (Ok(mut outcome), Ok(expected)) => {
                 let mut expected = lines(&expected);
                 if !sql.ends_with("limit 10") {
@@ -238,6 +246,18 @@ async fn compare(
         }
     }
     outcomes
+}
+
+/// The plan with `rows` in place of each table, and a scan's work done by operators.
+fn over(plan: LogicalPlan, rows: &Arc<dyn TableSource>) -> datafusion::error::Result<LogicalPlan> {
+    let replace = |node: LogicalPlan| {
+        let LogicalPlan::TableScan(scan) = node else { return Ok(Transformed::no(node)) };
+        let plan = LogicalPlanBuilder::scan(scan.table_name, rows.clone(), None)?
+            .filter(scan.filters.into_iter().fold(lit(true), Expr::and))?
+            .project(scan.projected_schema.columns().into_iter().map(Expr::Column))?;
+        plan.build().map(Transformed::yes)
+    };
+    Ok(plan.transform_up_with_subqueries(replace)?.data)
 }
 
 /// The seeds to try. `TIDELINE_SEEDS` asks for more than the default.

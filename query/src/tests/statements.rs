@@ -5,13 +5,17 @@ use std::time::Duration;
 
 use arrow::array::{ArrayRef, BinaryArray, Int64Array};
 use tideline_codec::key::int_handle;
-use tideline_codec::schema::{ColumnInfo, FieldType, Name, Partition, PartitionInfo, TableInfo, TypeCode};
+use tideline_codec::schema::{
+    ColumnInfo, FieldType, Name, Partition, PartitionInfo, TableInfo, TypeCode, ViewInfo,
+};
 use tideline_columnar::TableId;
 use tideline_learner::Table;
 
 use super::fixture::Fixture;
 use crate::engine::STACK_BYTES;
-use crate::sql::{Change, Statement};
+use crate::mysql::functions;
+use crate::session::SessionView;
+use crate::sql::{Change, Statement, parse_query};
 use crate::{ErrorKind, ReadEngine, Write};
 
 const ROWS: i64 = 40_000;
@@ -66,7 +70,7 @@ async fn names_match_in_any_case_and_come_back_as_written() {
         .run("SELECT `ID`, o.total AS `Sum Due`, NOTE FROM `TEST`.`orders` AS O WHERE `o`.id = 4")
         .await
         .unwrap();
-    assert_eq!(outcome.names, ["Id", "Sum Due", "Note"]);
+    assert_eq!(outcome.names, ["ID", "Sum Due", "NOTE"]);
     assert_eq!(outcome.rows, ["4,31676,note 1"]);
     let outcome = fixture
         .run("select date '1998-12-01' - interval '90' day (3), 0.06 - 0.01, \"Text\";")
@@ -99,8 +103,8 @@ async fn what_cannot_be_answered_is_refused_by_name() {
         ("SELECT id FROM odd WHERE day > '2000-01-01'", ErrorKind::Unsupported, "odd.day"),
         ("SELECT * FROM orders PARTITION (p)", ErrorKind::Unsupported, "PARTITION"),
         ("SELECT id FROM orders WHERE id = ?", ErrorKind::Unsupported, "parameters"),
-        ("SELECT 1 INTO copy", ErrorKind::Invalid, "DDL"),
-        ("EXPLAIN ANALYZE SELECT 1 INTO copy", ErrorKind::Invalid, "DDL"),
+        ("SELECT 1 INTO copy", ErrorKind::Unsupported, "INTO"),
+        ("EXPLAIN ANALYZE SELECT 1 INTO copy", ErrorKind::Unsupported, "INTO"),
         ("EXPLAIN ANALYZE COPY orders TO 'file'", ErrorKind::Unsupported, "only a query"),
     ] {
         let error = fixture.run(sql).await.err().expect(sql);
@@ -144,12 +148,9 @@ fn only_queries_reach_the_planner() {
 #[tokio::test]
 async fn a_view_serves_later_statements() {
     let mut fixture = fixture(1 << 30);
-    let Ok(Statement::Change(Change::CreateView { mut view, .. })) =
-        Statement::parse("CREATE VIEW Notes (text, n) AS SELECT note, count(*) FROM orders GROUP BY note")
-    else {
-        panic!("not a view");
-    };
-    view.database = "test".into();
+    let query = parse_query("SELECT note, count(*) FROM orders GROUP BY note").unwrap().into();
+    let columns = vec!["text".into(), "n".into()];
+    let view = SessionView { name: "notes".into(), columns, database: "test".into(), query };
     fixture.session.views = Arc::new([view]);
     let outcome = fixture.run("SELECT text FROM notes WHERE n = (SELECT max(n) FROM notes)").await.unwrap();
     assert_eq!(outcome.rows, ["note 0"]);
@@ -244,6 +245,7 @@ fn deep_statements_are_answered_or_refused() {
         }
         for sql in [
             format!("SELECT 1{}", chain(" OR 1", 100_000)),
+            format!("SELECT {}id{} FROM odd", chain("nullif(", 20), chain(", 1)", 20)),
             format!("SELECT {}1{}", chain("(", 10_000), chain(")", 10_000)),
             format!("SELECT {}1{}", chain("(", 20), chain(&format!("{})", chain("+1", 1000)), 20)),
             format!("SELECT 1, 2{}", chain(" UNION SELECT 1, 2", 10_000)),
@@ -286,4 +288,64 @@ async fn integers_never_wrap_around() {
     }
     let fused = fixture.run("select sum(id * total + 1) from orders").await.unwrap();
     assert!(fused.metric("packs_folded") > 0 && fused.metric("packs_widened") == 0);
+}
+
+#[test]
+fn the_manual_lists_every_function() {
+    let manual = include_str!("../../../docs/sql.md");
+    let words: Vec<_> = manual.split(|letter: char| !letter.is_alphanumeric() && letter != '_').collect();
+    let missing: Vec<_> =
+        functions::names().filter(|name| !words.contains(&name.to_uppercase().as_str())).collect();
+    assert_eq!(missing, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_computed_column_is_named_by_its_text() {
+    let sql = "SELECT DISTINCT Count( * ),\n 'é' ,  1+Id AS Next, é.Id+\n2, 'a' 'b' IS NULL FROM orders é WHERE id = 1 GROUP BY id";
+    let outcome = fixture(1 << 30).run(sql).await.unwrap();
+    assert_eq!(outcome.names, ["Count( * )", "é", "Next", "é.Id+\n2", "'a' 'b' IS NULL"]);
+}
+
+#[tokio::test]
+async fn strings_compare_as_bytes_until_one_ends_in_a_space() {
+    let fixture = fixture(1 << 30);
+    let sql = "SELECT note, count(*) FROM orders WHERE note >= 'note 2 ' GROUP BY note";
+    let Ok(Statement::Query(prepared)) = Statement::parse(sql) else { panic!("not a query") };
+    let plain = fixture.run_query(&prepared).await.unwrap();
+    assert_eq!(plain.rows, ["note 2,13333"]);
+    assert!(plain.metric("packs_folded") > 0);
+    for (key, note) in [(ROWS, "note 2  "), (ROWS + 2, "note 1 ")] {
+        let id: ArrayRef = Arc::new(Int64Array::from(vec![key]));
+        fixture.commit(
+            11,
+            2,
+            &[key],
+            false,
+            &[id.clone(), id, Arc::new(BinaryArray::from_iter_values([note]))],
+        );
+        fixture.flush();
+    }
+    let padded = fixture.run_query(&prepared).await.unwrap();
+    assert_eq!(padded.rows, ["note 2,13334"]);
+    assert_eq!(padded.metric("packs_pruned"), 1);
+}
+
+#[tokio::test]
+async fn a_view_of_the_cluster_is_read_as_tidb_writes_it() {
+    let mut fixture = fixture(1 << 30);
+    let select = "SELECT `o`.`note` AS `note`,COUNT(1) AS `count(*)` FROM (`shop`.`orders` AS `o`) JOIN `shop`.`odd` \
+                  WHERE `o`.`note`=_UTF8MB4'note 1' GROUP BY `o`.`note`";
+    for (id, name, select) in
+        [(40, "Notes", select.replace("shop", "test")), (41, "endless", "SELECT * FROM endless".into())]
+    {
+        let columns =
+            [(1, "Text"), (2, "n")].map(|(id, name)| ColumnInfo::new(id, name, FieldType::default()));
+        fixture.create(TableInfo {
+            view: Some(ViewInfo { select }),
+            ..TableInfo::new(id, name, columns.into(), &[])
+        });
+    }
+    let outcome = fixture.run("SELECT * FROM test.notes").await.unwrap();
+    assert_eq!((outcome.names, outcome.rows), (vec!["Text".into(), "n".into()], vec!["note 1,13333".into()]));
+    assert_eq!(fixture.run("SELECT * FROM endless").await.err().unwrap().kind, ErrorKind::Exhausted);
 }
