@@ -23,7 +23,7 @@ const ERAS: &[u8] = b"schema/era/";
 const DATABASES: &[u8] = b"schema/database/";
 const TABLES: &[u8] = b"schema/table/";
 /// How often the end of the current era is saved while nothing changes.
-const SAVE_INTERVAL: Duration = Duration::from_secs(60);
+const SAVE_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct History {
@@ -33,6 +33,8 @@ pub(super) struct History {
     tables: Versions<(i64, Arc<Table>)>,
     /// Nothing more can be forgotten up to this horizon.
     forgotten: Timestamp,
+    /// The end of the last era when it was last saved.
+    saved_until: Timestamp,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -114,7 +116,7 @@ impl History {
             eras: load(meta, ERAS)?,
             databases: Versions(load(meta, DATABASES)?),
             tables: Versions(load(meta, TABLES)?),
-            forgotten: Timestamp::ZERO,
+            ..Self::default()
         })
     }
 
@@ -135,6 +137,13 @@ impl History {
         let mut last = self.eras.last_entry()?;
         last.get_mut().until = until;
         Some(put(ERAS, last.key(), last.get()))
+    }
+
+    /// As [`Self::extend`], while the era goes on. Its end is saved only now and then.
+    fn outlast(&mut self, until: Timestamp) -> Option<Edit> {
+        let edit = self.extend(until).filter(|_| self.saved_until < until.before(SAVE_INTERVAL))?;
+        self.saved_until = until;
+        Some(edit)
     }
 
     /// Notes that `catalog` holds at `at`, which is after the last era's end.
@@ -164,10 +173,14 @@ impl Schemas {
         let mut history = History::open(meta)?;
         for (_, table) in history.tables.0.values_mut().flatten() {
             let table = Arc::get_mut(table).expect("it has just been read");
-            table.replicated = self.filter.matches(&table.database, &table.info.name.original);
-            if table.replicated && table.info.has_rows() {
+            table.replicated =
+                table.info.has_rows() && self.filter.matches(&table.database, &table.info.name.original);
+            if table.replicated {
                 self.layouts.learn(&table.info);
             }
+        }
+        if let Some(until) = history.last().and_then(|last| self.seen_until(last.version)) {
+            history.extend(until.get());
         }
         *self.history.lock() = history;
         Ok(())
@@ -187,16 +200,14 @@ impl Schemas {
     /// Takes the history one era towards the latest schema. Returns what to commit to the meta store, which
     /// is nothing once it is there. Only one task may call this.
     pub(crate) async fn record_history(&self) -> tideline_cluster::Result<Vec<Edit>> {
-        let seen_until = |version| self.recent.lock().get(&version).map(|span| span.until);
         let (latest, last) = (self.latest().version, self.history.lock().last());
-        let Some(now) = seen_until(latest) else { return Ok(Vec::new()) };
-        if let Some(last) = last.filter(|last| last.version >= latest) {
-            let is_due = last.until < now.get().before(SAVE_INTERVAL);
-            return Ok(Vec::from_iter(is_due.then(|| self.history.lock().extend(now.get())).flatten()));
+        let Some(now) = self.seen_until(latest) else { return Ok(Vec::new()) };
+        if last.is_some_and(|last| last.version == latest) {
+            return Ok(Vec::from_iter(self.history.lock().outlast(now.get())));
         }
         let safe_point = now.at_most(self.kv.pd().gc_safe_point().await?.max(Timestamp(1)));
         let last =
-            last.map(|last| (last.version, seen_until(last.version).max(Some(now.at_most(last.until)))));
+            last.map(|last| (last.version, self.seen_until(last.version).max(Some(now.at_most(last.until)))));
         let (until, next) = match last {
             Some((version, Some(until))) if until >= safe_point => {
                 let next = self.first_after(version, until, now).await?;
@@ -208,6 +219,10 @@ impl Schemas {
         let mut history = self.history.lock();
         let ended = until.and_then(|until| history.extend(until));
         Ok(ended.into_iter().chain(history.record(next.get(), &catalog)).collect())
+    }
+
+    fn seen_until(&self, version: i64) -> Option<IssuedTs> {
+        self.recent.lock().get(&version).map(|span| span.until)
     }
 
     /// The first timestamp with a version above `version`, which holds at `low` and no longer at `high`.

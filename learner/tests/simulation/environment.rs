@@ -33,7 +33,7 @@ seen! {
     PeerRemoved PeerAdded Tombstone AskPd Ingest Gc ColumnAdded SchemaAwaited
     Lost Repeated Delayed Partition Stall Checkpoint Compaction Spill Backlog DiskFull CopyHeldBack
     Crash FailedDrive FailedCheckpoint FailedStaging FailedCompaction UnsyncedLogLost
-    FreshRead OldRead RangeRead LateScan ReadTimedOut ReadTooOld
+    FreshRead OldRead BoundedRead Hastened RangeRead LateScan ReadTimedOut ReadTooOld
 }
 
 pub type Tally = BTreeMap<Seen, u64>;

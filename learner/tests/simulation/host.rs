@@ -289,15 +289,36 @@ impl Process {
     }
 
     pub fn read(&mut self, query: Query, deadline: Duration, env: &mut Environment) {
-        let handle = |handle| key::int_handle(handle).to_vec();
-        let handles = match query.is_whole() {
-            true => HandleRange::all(),
-            false => HandleRange { start: handle(query.handles.start), end: Some(handle(query.handles.end)) },
-        };
         let (read_ts, deadline) = (IssuedTs::vouch_for(Timestamp(query.read_ts)), deadline - self.started);
         env.trace(format_args!("{query:?} begins"));
-        let id = self.call(env).read(Read { table: TableId(query.table), handles, read_ts, deadline });
+        let id = self.call(env).read(Read {
+            table: TableId(query.table),
+            handles: query.handle_range(),
+            read_ts,
+            deadline,
+        });
         self.readers.insert(id, (query, self.pins.pin(read_ts.get(), "a reader".into(), Duration::ZERO)));
+    }
+
+    /// Reads at any timestamp from the query's up to `now`. At safe-ts, that must cost no ReadIndex.
+    pub fn read_bounded(&mut self, query: Query, now: u64, deadline: Duration, env: &mut Environment) {
+        let (parts, patience) = ([(TableId(query.table), query.handle_range())], deadline - env.now);
+        let window = self.call(env).window(Some(&parts));
+        let safe_ts = window.safe_ts.expect("the query names some rows");
+        if safe_ts < window.oldest.max(Timestamp(query.read_ts)) {
+            env.saw(Seen::Hastened);
+            self.call(env).hasten(&parts, IssuedTs::vouch_for(Timestamp(now)), patience);
+            return self.read(query, deadline, env);
+        }
+        assert!(safe_ts.0 <= now, "safe-ts {safe_ts} is in the future");
+        let before = self.machine.read_counters();
+        self.read(Query { read_ts: safe_ts.0, ..query }, deadline, env);
+        let after = self.machine.read_counters();
+        // A region with a fault holds the read up, whatever its safe-ts.
+        if after.served_without_round > before.served_without_round {
+            env.saw(Seen::BoundedRead);
+            assert_eq!(after.read_index_sent, before.read_index_sent);
+        }
     }
 
     fn answered(&mut self, id: ReadId, answer: Result<View, ReadError>, env: &mut Environment) {
@@ -320,6 +341,14 @@ impl Process {
 
 impl Query {
     pub const ALL_HANDLES: Range<i64> = 0..HANDLES as i64;
+
+    fn handle_range(&self) -> HandleRange {
+        let handle = |handle| key::int_handle(handle).to_vec();
+        match self.is_whole() {
+            true => HandleRange::all(),
+            false => HandleRange { start: handle(self.handles.start), end: Some(handle(self.handles.end)) },
+        }
+    }
 
     fn is_whole(&self) -> bool {
         self.handles == Self::ALL_HANDLES

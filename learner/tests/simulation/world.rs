@@ -234,7 +234,12 @@ impl World {
             is_fresh,
             must_succeed: false,
         };
-        self.process.read(query, env.soon(2000) + Duration::from_millis(100), env);
+        let deadline = env.soon(2000) + Duration::from_millis(100);
+        if !is_fresh && env.chance(0.4) {
+            self.process.read_bounded(query, now, deadline, env);
+        } else {
+            self.process.read(query, deadline, env);
+        }
     }
 
     fn partition(&mut self) {
