@@ -28,14 +28,18 @@ def test_only_a_read_only_transaction_holds_a_snapshot(
         assert held[0].to_pylist() == [1]
         reader.execute("COMMIT")
         assert count(reader) == 2
-        assert count(reader, f"{COUNT} AS OF TIMESTAMP {int(held.schema.metadata[b'read_ts'])}") == 1
+        assert (
+            count(reader, f"{COUNT} AS OF TIMESTAMP {int(held.schema.metadata[b'read_ts'])}") == 1
+        )
 
 
 def test_a_header_sets_a_variable(addresses: dict[str, str]) -> None:
     header = {DatabaseOptions.RPC_CALL_HEADER_PREFIX.value + "time-zone": "Mars/Olympus"}
     with (
         pytest.raises(dbapi.ProgrammingError, match="time_zone is an offset"),
-        dbapi.connect(f"grpc://{addresses['Flight SQL']}", db_kwargs=header, autocommit=True) as connection,
+        dbapi.connect(
+            f"grpc://{addresses['Flight SQL']}", db_kwargs=header, autocommit=True
+        ) as connection,
         connection.cursor() as cursor,
     ):
         cursor.execute("SELECT 1")
