@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use tideline_codec::json::Json;
 use tideline_codec::key;
 use tideline_codec::mvcc::Write;
 use tideline_codec::row::{RowDecoder, RowLayout};
@@ -17,11 +18,10 @@ const MAX_COLUMNS: u8 = 16;
 /// In the flags, a bit that no decoder reads stands for the charset `binary`.
 const BINARY: u8 = 128;
 
-/// A row is taken whole, as valid Arrow arrays, or leaves no trace.
+/// A row is taken whole, as valid Arrow arrays, or leaves no trace. JSON and the like are then read too.
 pub fn check(mut input: &[u8]) -> bool {
-    let Some(layout) = take_table(&mut input).and_then(|table| RowLayout::new(&table).ok()) else {
-        return false;
-    };
+    let Some(table) = take_table(&mut input) else { return false };
+    let Ok(layout) = RowLayout::new(&table) else { return false };
     let Some(handle) = input.split_off_first().and_then(|len| input.split_off(..usize::from(*len))) else {
         return false;
     };
@@ -29,8 +29,9 @@ pub fn check(mut input: &[u8]) -> bool {
     let is_accepted = decoder.push(handle, input).is_ok();
     decoder.push_empty();
     assert_eq!(decoder.push(handle, input).is_ok(), is_accepted);
-    for column in decoder.finish() {
+    for (column, info) in decoder.finish().iter().zip(&table.columns) {
         column.values.to_data().validate_full().unwrap();
+        info.field_type.translate(&column.values).unwrap().to_data().validate_full().unwrap();
         assert_eq!(column.values.len(), if is_accepted { 3 } else { 1 });
     }
     is_accepted
@@ -61,5 +62,27 @@ pub(crate) fn seeds(recording: &Recording) -> Vec<Vec<u8>> {
         let row = if put.cf == "write" { Write::parse(&put.value).ok()?.short_value? } else { &put.value };
         Some([&table[..], &[handle.len() as u8], handle, row].concat())
     };
-    recording.puts().filter(|put| put.cf != "lock").filter_map(seed).collect()
+    let recorded = recording.puts().filter(|put| put.cf != "lock").filter_map(seed);
+    std::iter::once(unrecorded_types()).chain(recorded).collect()
+}
+
+/// A keyless table with the types that have a format of their own inside a cell, and a row of format 2.
+fn unrecorded_types() -> Vec<u8> {
+    let json = Json::parse(r#"{"a": [1, -2.5, "x", null, {"b": true}], "c": 18446744073709551615}"#);
+    let cells = [
+        (TypeCode::JSON, json.unwrap().encode().unwrap()),
+        (TypeCode::VECTOR, [1_u32.to_le_bytes(), 0.5_f32.to_le_bytes()].concat()),
+        (TypeCode::SET, vec![5]),
+    ];
+    let mut seed = vec![3, 0];
+    seed.extend(cells.iter().flat_map(|(code, _)| [code.0, 0, 1, 0]));
+    seed.extend([&[8][..], &key::int_handle(1), &[128, 0, 3, 0, 0, 0, 1, 2, 3]].concat());
+    let mut end = 0;
+    for (_, cell) in &cells {
+        end += cell.len() as u16;
+        seed.extend(end.to_le_bytes());
+    }
+    seed.extend(cells.into_iter().flat_map(|(_, cell)| cell));
+    assert!(check(&seed), "the made-up row is malformed");
+    seed
 }
