@@ -17,6 +17,7 @@ use tideline_proto::metapb::Store;
 use tideline_safets::RegionId;
 use tokio::time::{Instant, sleep};
 
+use crate::pd::LONE_PD_BUDGET;
 use crate::rules::{self, ReplicaSet};
 use crate::{Error, Pd, Result};
 
@@ -107,8 +108,10 @@ impl Pd {
             if heartbeats().await? != first {
                 return Ok(false);
             }
-            // Time in which PD was slow, or this process was suspended, is no evidence.
-            silent += std::mem::replace(&mut looked_at, Instant::now()).elapsed().min(2 * POLL);
+            // Time in which PD was slow, or this process was suspended, is no evidence. After an election
+            // the replica has to find PD again, so the silence starts anew.
+            let gap = std::mem::replace(&mut looked_at, Instant::now()).elapsed();
+            silent = if gap > LONE_PD_BUDGET { Duration::ZERO } else { silent + gap.min(2 * POLL) };
         }
         Ok(true)
     }

@@ -16,8 +16,10 @@ use crate::tso::{IssuedTs, Oracle};
 use crate::{Error, Result, Security};
 
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-/// PD elects a new leader within a few seconds.
-pub(crate) const PD_RETRY_BUDGET: Duration = Duration::from_secs(5);
+/// How long a PD of one member is waited for. There is none to take its place.
+pub(crate) const LONE_PD_BUDGET: Duration = Duration::from_secs(5);
+/// How long a PD of several members is waited for. Replacing a dead leader can take them over 10 s.
+const ELECTION_BUDGET: Duration = Duration::from_secs(30);
 
 /// A handle to one cluster's PD. Clones share their connections.
 #[derive(Clone)]
@@ -67,7 +69,7 @@ impl Pd {
         let endpoints =
             endpoints.iter().map(|endpoint| security.url(endpoint)).collect::<Result<Vec<_>>>()?;
         let http = security.http_client()?;
-        let mut retry = Retry::within(PD_RETRY_BUDGET);
+        let mut retry = retry_among(&endpoints);
         let (cluster_id, leader) = loop {
             match find_leader(&security, &endpoints, None).await {
                 Ok(found) => break found,
@@ -191,12 +193,16 @@ impl Members {
         self.leader.read().clone()
     }
 
+    pub(crate) fn retry(&self) -> Retry {
+        retry_among(&self.leader.read().fellows)
+    }
+
     /// Runs `attempt` against the leader until it works, is refused or the budget is spent.
     pub(crate) async fn with_leader<T, F>(&self, attempt: impl Fn(Leader) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        let mut retry = Retry::within(PD_RETRY_BUDGET);
+        let mut retry = self.retry();
         loop {
             match attempt(self.leader()).await {
                 Ok(reply) => return Ok(reply),
@@ -214,6 +220,10 @@ impl Members {
         }
         Ok(())
     }
+}
+
+fn retry_among(members: &[String]) -> Retry {
+    Retry::within(if members.len() > 1 { ELECTION_BUDGET } else { LONE_PD_BUDGET })
 }
 
 /// Asks all `candidates` at once, so that a dead one costs no time.

@@ -13,8 +13,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use crate::clock::Clock;
-use crate::pd::{Members, PD_RETRY_BUDGET, answer, check};
-use crate::retry::Retry;
+use crate::pd::{Members, answer, check};
 use crate::{Error, Result};
 
 /// Callers past this many wait for room in the queue.
@@ -83,7 +82,7 @@ impl Oracle {
 
 /// One timestamp serves a whole batch: readers, unlike writers, need no unique one.
 async fn issue(members: &Members, stream: &mut Option<Stream>) -> Result<IssuedTs> {
-    let mut retry = Retry::within(PD_RETRY_BUDGET);
+    let mut retry = members.retry();
     loop {
         match round_trip(members, stream.take()).await {
             Ok((issued, healthy)) => {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use anyhow::Result;
 use futures::StreamExt;
@@ -123,6 +124,21 @@ async fn pds_leader_is_followed_even_once_the_only_member_that_was_given_is_dead
         assert_eq!(pd.allocate_id().await?, next as u64);
         assert_eq!(pd.timestamp().await?.get().0 >> 18, 1 + next as u64);
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn calls_outlast_a_slow_election() -> Result<()> {
+    let (first, leader, _members) = start().await?;
+    let pd = Pd::connect(&[first]).await?;
+    leader.store(usize::MAX, SeqCst);
+    let election = async {
+        tokio::time::sleep(Duration::from_secs(7)).await;
+        leader.store(2, SeqCst);
+        Ok(())
+    };
+    let (id, timestamp, ()) = tokio::try_join!(pd.allocate_id(), pd.timestamp(), election)?;
+    assert_eq!((id, timestamp.get().0 >> 18), (2, 3));
     Ok(())
 }
 
