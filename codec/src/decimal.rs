@@ -21,7 +21,7 @@ const I256_DIGITS: u8 = 76;
 const MAX_GROUPS: usize = 10;
 
 /// A precision and a scale that is not above it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Shape {
     pub precision: u8,
     pub scale: u8,

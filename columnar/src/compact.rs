@@ -16,7 +16,7 @@ use crate::search::gallop;
 use crate::segment::{Layer, Segment};
 use crate::table::Compacted;
 use crate::versions::{OwnedKey, Types};
-use crate::{HandleRange, Result, Versions};
+use crate::{ColumnId, HandleRange, Result, Versions};
 
 /// Stable data is rewritten once deltas, or versions that can be dropped, are one part in this many.
 const REWRITE_RATIO: usize = 4;
@@ -36,8 +36,13 @@ pub(crate) struct Need {
 }
 
 impl Need {
-    /// It reads no file. Segments with a damaged file need replacing instead.
-    pub fn of(segment: &Segment, context: &Context, oldest: Timestamp) -> Option<Need> {
+    /// It reads no file, but for footers if columns are `forgotten`. Segments with a damaged file need replacing instead.
+    pub fn of(
+        segment: &Segment,
+        context: &Context,
+        oldest: Timestamp,
+        forgotten: &[ColumnId],
+    ) -> Option<Need> {
         let stable = &segment.layers.first()?.run.summary;
         if segment.damaged_file().is_some() {
             return None;
@@ -50,7 +55,10 @@ impl Need {
         let is_cut_through = !segment.range.covers(&stable.first, &stable.last);
         let is_oversized = stable.rows >= context.config.segment_rows.saturating_mul(2)
             && stable.rows - stable.ended > context.config.segment_rows;
+        let holds =
+            |id| segment.runs().any(|run| run.index().is_ok_and(|index| index.stored_type(id).is_some()));
         if is_cut_through
+            || forgotten.iter().copied().any(holds)
             || is_oversized
             || Need::after_gc(segment, context).is_some_and(|from| from <= oldest)
         {
@@ -76,7 +84,13 @@ impl Need {
     }
 
     /// Compacts a closed segment, which may be a later state of the one that was judged.
-    pub fn meet(&self, source: Arc<Segment>, context: &Arc<Context>, oldest: Timestamp) -> Result<Compacted> {
+    pub fn meet(
+        &self,
+        source: Arc<Segment>,
+        context: &Arc<Context>,
+        oldest: Timestamp,
+        forgotten: &[ColumnId],
+    ) -> Result<Compacted> {
         let keep = self.keep.min(source.layers.len().saturating_sub(2));
         let forgets_deletes = keep == 0 && source.layers.len() <= MAX_MERGED_LAYERS;
         let source = match source.layers.get(..keep + MAX_MERGED_LAYERS) {
@@ -86,7 +100,7 @@ impl Need {
         let runs = source.runs().skip(keep).collect_vec();
         let mut types = Types::default();
         for run in &runs {
-            types.extend(run.index()?.types.iter())?;
+            types.extend(run.index()?.types.iter().filter(|(id, _)| !forgotten.contains(id)))?;
         }
         let limit = match keep {
             0 => even_split(&source, context.config.segment_rows),
@@ -96,7 +110,8 @@ impl Need {
         let mut collector = Collector { oldest, forgets_deletes, last: None };
         let mut cursors: Vec<Cursor> =
             runs.iter().map(|run| Cursor::new(run, &source.range)).try_collect()?;
-        while let Some(batch) = next_batch(&mut cursors)? {
+        while let Some(mut batch) = next_batch(&mut cursors)? {
+            batch.columns.retain(|column| !forgotten.contains(&column.id));
             writer.push(collector.survivors(&batch)?)?;
         }
 

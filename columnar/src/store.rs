@@ -12,7 +12,7 @@ use crate::context::Context;
 use crate::cut::Durability;
 use crate::segment::{Layer, Segment};
 use crate::table::Table;
-use crate::{Config, Cut, Files, HandleRange, Result, Staged, Stager, Versions, View, manifest};
+use crate::{ColumnId, Config, Cut, Files, HandleRange, Result, Staged, Stager, Versions, View, manifest};
 
 /// A physical table id: that of a table, or of one partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -52,6 +52,8 @@ pub struct Store {
     durability: Arc<Durability>,
     /// The tables that may need compaction, each from some `oldest` on. No other costs anything when idle.
     untidy: Mutex<BTreeMap<TableId, Timestamp>>,
+    /// The columns that compaction is to leave out of each table.
+    forgotten: Mutex<BTreeMap<TableId, Vec<ColumnId>>>,
     /// Holds the table at which the next search for a segment starts.
     compacting: Mutex<TableId>,
 }
@@ -78,6 +80,7 @@ impl Store {
             untidy: Mutex::new(tables.keys().map(|id| (*id, Timestamp::ZERO)).collect()),
             tables: RwLock::new(tables),
             durability: Arc::new(durability),
+            forgotten: Mutex::default(),
             compacting: Mutex::new(TableId(0)),
         })
     }
@@ -140,6 +143,21 @@ impl Store {
         Stager::new(&self.context, table)
     }
 
+    /// Has compaction rewrite a table without these columns, which nobody may read again. They replace those of
+    /// an earlier call, and a restart forgets them.
+    pub fn forget_columns(&self, table: TableId, columns: Vec<ColumnId>) {
+        if columns.is_empty() {
+            self.forgotten.lock().remove(&table);
+        } else {
+            self.forgotten.lock().insert(table, columns);
+            self.untidy.lock().insert(table, Timestamp::ZERO);
+        }
+    }
+
+    fn forgotten(&self, table: TableId) -> Vec<ColumnId> {
+        self.forgotten.lock().get(&table).cloned().unwrap_or_default()
+    }
+
     /// Compacts the segment that needs it most, or returns false if none does. The result becomes
     /// durable with the next cut. No read may go below the `oldest` of its table from now on.
     pub fn compact(&self, oldest: &dyn Fn(TableId) -> Timestamp) -> Result<bool> {
@@ -153,7 +171,7 @@ impl Store {
         if let [source] = &segments[Segment::overlapping(&segments, &range)]
             && source.range == range
         {
-            table.install(need.meet(source.clone(), &self.context, oldest)?);
+            table.install(need.meet(source.clone(), &self.context, oldest, &self.forgotten(id))?);
             self.note_change(id, 0);
         }
         Ok(true)
@@ -188,8 +206,10 @@ impl Store {
         };
         let table = self.table_or_new(id);
         let segments = table.now().segments().inspect_err(|_| list(Timestamp::ZERO))?;
-        let needs =
-            segments.iter().filter_map(|segment| Some((segment, Need::of(segment, &self.context, oldest)?)));
+        let forgotten = self.forgotten(id);
+        let needs = segments
+            .iter()
+            .filter_map(|segment| Some((segment, Need::of(segment, &self.context, oldest, &forgotten)?)));
         let neediest = needs.max_by(|(_, left), (_, right)| left.urgency.total_cmp(&right.urgency));
         let after_gc = || segments.iter().filter_map(|segment| Need::after_gc(segment, &self.context)).min();
         neediest.as_ref().map(|_| Timestamp::ZERO).or_else(after_gc).into_iter().for_each(list);

@@ -174,6 +174,15 @@ impl RowStore {
         self.pd.reserve_gc(wanted)
     }
 
+    /// Answers no `KvGet` until the result is dropped. A replica then cannot read the schema, while its log goes on.
+    pub async fn hold_point_reads(&self) -> impl Send + use<> {
+        let mut holds = Vec::new();
+        for store in &self.stores {
+            holds.push(store.point_reads.clone().write_owned().await);
+        }
+        holds
+    }
+
     /// Makes a region start at a raw key.
     pub async fn split(&self, raw_key: &[u8]) -> Result<(), Error> {
         self.pd.split(raw_key).await

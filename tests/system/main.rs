@@ -6,6 +6,7 @@ mod bank;
 mod browser;
 mod citizen;
 mod cli;
+mod ddl;
 mod failover;
 mod faults;
 mod fixture;

@@ -9,7 +9,7 @@ use crate::fixture::{agreed, execute_all, playground, refusal, replica};
 use crate::wire::Table;
 
 /// A column type, and for two values of it, the literal and the text that comes back.
-const TYPES: [(&str, [(&str, &str); 2]); 22] = [
+const TYPES: [(&str, [(&str, &str); 2]); 31] = [
     ("TINYINT", [("-128", "-128"), ("127", "127")]),
     ("SMALLINT", [("-32768", "-32768"), ("32767", "32767")]),
     ("MEDIUMINT", [("-8388608", "-8388608"), ("8388607", "8388607")]),
@@ -31,6 +31,15 @@ const TYPES: [(&str, [(&str, &str); 2]); 22] = [
     ("TEXT", [("'a\\nb'", "a\nb"), ("'longer than twelve bytes'", "longer than twelve bytes")]),
     ("VARBINARY(8)", [("x'00ff80'", "00ff80"), ("''", "")]),
     ("BLOB", [("x'c328'", "c328"), ("'abc'", "616263")]),
+    ("TIME(6)", [("'-838:59:59'", "-PT3020399S"), ("'00:00:00.000001'", "PT0.000001S")]),
+    ("YEAR", [("0", "0"), ("2155", "2155")]),
+    ("BIT(64)", [("b'101'", "5"), ("x'ffffffffffffffff'", "18446744073709551615")]),
+    ("ENUM('z', 'é')", [("'z'", "z"), ("2", "é")]),
+    ("SET('z', 'a')", [("''", ""), ("'a,z'", "z,a")]),
+    ("JSON", [("'null'", "null"), (r#"'{"k":[1,2.0,"é"],"a":{}}'"#, r#"{"a": {}, "k": [1, 2.0, "é"]}"#)]),
+    ("VECTOR", [("'[]'", "[]"), ("'[1, -0.5]'", "[1.0, -0.5]")]),
+    ("VARCHAR(4) CHARACTER SET latin1", [("'é'", "é"), ("'a '", "a ")]),
+    ("CHAR(2) CHARACTER SET gbk", [("'潮线'", "潮线"), ("'a '", "a")]),
     ("DATE", [("'1000-01-01'", "1000-01-01"), ("'9999-12-31'", "9999-12-31")]),
     ("DATETIME", [("'1969-12-31 23:59:59'", "1969-12-31T23:59:59"), ("'2024-02-29'", "2024-02-29T00:00:00")]),
     (
@@ -52,12 +61,15 @@ const DECIMAL_38: &str = "-1234567890123456789012345678.0123456789";
 const DECIMAL_65: &str = "-12345678901234567890123456789012345.123456789012345678901234567890";
 
 /// Each kind of handle: the definition of a table with a column `k`, and three values of `k` in order.
-const HANDLES: [(&str, [&str; 3]); 8] = [
+const HANDLES: [(&str, [&str; 3]); 11] = [
     ("k BIGINT PRIMARY KEY", ["-9223372036854775808", "0", "9223372036854775807"]),
     ("k BIGINT UNSIGNED PRIMARY KEY", ["0", "9223372036854775808", "18446744073709551615"]),
     ("k INT", ["-1", "0", "1"]),
     ("k VARCHAR(32) PRIMARY KEY", ["", "12345678", "12345678é"]),
     ("k DECIMAL(10, 2) PRIMARY KEY", ["-1.50", "0.00", "99999999.99"]),
+    ("k CHAR(8) COLLATE utf8mb4_general_ci PRIMARY KEY", ["a", "B", "ç"]),
+    ("k VARCHAR(8), PRIMARY KEY (k(2))", ["aaz", "ab", "éééé"]),
+    ("k CHAR(8) COLLATE utf8mb4_0900_bin PRIMARY KEY", ["A", "a", "é"]),
     ("k DATE PRIMARY KEY", ["1969-12-31", "1970-01-01", "2024-02-29"]),
     ("k INT, j VARCHAR(8) DEFAULT 'j', PRIMARY KEY (k, j)", ["-1", "0", "1"]),
     ("k VARCHAR(8), j BIGINT DEFAULT -7, PRIMARY KEY (j, k) CLUSTERED", ["a", "ab", "b"]),
@@ -135,6 +147,52 @@ async fn every_kind_of_handle_names_its_row() -> Result<()> {
         expected.push((select(&format!("WHERE k = '{low}'")), vec![low_row]));
     }
     check_log_and_snapshot(server, &expected).await
+}
+
+#[tokio::test]
+async fn a_value_that_arrow_cannot_hold_fails_only_a_query_that_needs_it() -> Result<()> {
+    let server = playground(&["--empty"]).await?;
+    let mut session = server.session().await?;
+    let columns = "id INT PRIMARY KEY, k INT, day DATE NOT NULL, s TEXT CHARACTER SET latin1, \
+                   next INT AS (k + 1) STORED, later INT AS (k + 2)";
+    create(&mut session, "t", columns).await?;
+    let rows = "INSERT INTO t (id, k, day, s) VALUES (1, 1, '2027-04-31', x'e9'), (2, 2, '2020-01-01', 'a')";
+    execute_all(&mut session, &["SET sql_mode = 'ALLOW_INVALID_DATES'", rows]).await?;
+    assert_eq!(agreed(&mut session, "SELECT next FROM t ORDER BY id").await?, ["2", "3"]);
+    assert_eq!(session.query("SELECT day, s FROM t WHERE k = 2").await?.lines(), ["2020-01-01|a"]);
+    for (sql, words) in [
+        ("SELECT id FROM t WHERE day > '2025-01-01'", ["t.day", "tideline_invalid_values"]),
+        ("SELECT s FROM t", ["t.s", "tideline_invalid_values"]),
+        ("SELECT * FROM t", ["t.later", "virtual"]),
+    ] {
+        let status = refusal(session.query(sql).await)?;
+        assert!(words.iter().all(|word| status.message().contains(word)), "{status}");
+    }
+    session.execute("SET tideline_invalid_values = 'null'").await?;
+    assert_eq!(agreed(&mut session, "SELECT id, s FROM t WHERE day IS NULL").await?, ["1|NULL"]);
+    assert_eq!(agreed(&mut session, "SELECT count(day), count(s) FROM t").await?, ["1|1"]);
+    server.stop().await
+}
+
+#[tokio::test]
+async fn a_timestamp_is_on_the_sessions_wall_clock() -> Result<()> {
+    let server = playground(&["--empty"]).await?;
+    let mut session = server.session().await?;
+    create(&mut session, "t", "id INT PRIMARY KEY, at TIMESTAMP, plain DATETIME").await?;
+    let rows =
+        "INSERT INTO t VALUES (1, '2024-01-01 00:30:00', '2024-01-01'), (2, '2024-07-01 12:00:00', NULL)";
+    execute_all(&mut session, &["SET time_zone = 'Europe/Berlin'", rows]).await?;
+    for (zone, winter, summer, in_2023) in [
+        ("Europe/Berlin", "2024-01-01T00:30:00", "2024-07-01T12:00:00", "0"),
+        ("UTC", "2023-12-31T23:30:00Z", "2024-07-01T10:00:00Z", "1"),
+        ("+14:00", "2024-01-01T13:30:00", "2024-07-02T00:00:00", "0"),
+    ] {
+        session.execute(&format!("SET time_zone = '{zone}'")).await?;
+        let expected = [format!("{winter}|2024-01-01T00:00:00"), format!("{summer}|NULL")];
+        assert_eq!(agreed(&mut session, "SELECT at, plain FROM t ORDER BY id").await?, expected);
+        assert_eq!(agreed(&mut session, "SELECT count(*) FROM t WHERE at < '2024-01-01'").await?, [in_2023]);
+    }
+    server.stop().await
 }
 
 #[tokio::test]

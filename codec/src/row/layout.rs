@@ -1,11 +1,13 @@
 //! The column ids that a table's rows may hold, gathered over its schema versions.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Result;
 use crate::error::ensure;
 use crate::schema::{HandleKind, Storage, TableInfo};
 
 /// What a decoder needs to know of a table.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RowLayout {
     /// In id order.
     pub(super) columns: Vec<(i64, Storage)>,
@@ -14,7 +16,7 @@ pub struct RowLayout {
 }
 
 /// The ids of the columns in a handle.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Handle {
     Hidden,
     Int(i64),
@@ -29,29 +31,32 @@ impl RowLayout {
             HandleKind::Int(column) => Handle::Int(column.id),
             HandleKind::Common(columns) => Handle::Common(columns.iter().map(|column| column.id).collect()),
         };
-        let mut layout = Self { columns: Vec::new(), ignored: Vec::new(), handle };
-        layout.widen(table)?;
-        Ok(layout)
+        let mut columns =
+            Vec::from_iter(table.columns.iter().map(|column| (column.id, column.field_type.storage())));
+        columns.sort_by_key(|&(id, _)| id);
+        ensure!(columns.is_sorted_by(|a, b| a.0 < b.0), "two columns of table {} have one id", table.name);
+        Ok(Self { columns, ignored: Vec::new(), handle })
     }
 
-    /// Adds the columns of another version of the table, and keeps those that it has dropped.
+    /// This layout with the columns of another version's too, but for those that it ignores.
     ///
     /// Fails if a column's stored type has changed, which no DDL should do.
-    pub fn widen(&mut self, table: &TableInfo) -> Result<()> {
-        for column in &table.columns {
-            let storage = column.field_type.storage();
-            match self.search(column.id) {
+    pub fn merged(&self, other: &Self) -> Result<Self> {
+        let mut merged = self.clone();
+        for &(id, storage) in other.columns.iter().filter(|(id, _)| !self.ignored.contains(id)) {
+            match merged.search(id) {
                 Ok(known) => {
-                    ensure!(
-                        self.columns[known].1 == storage,
-                        "column {} changed its stored type",
-                        column.name
-                    );
+                    ensure!(merged.columns[known].1 == storage, "column {id} changed its stored type")
                 }
-                Err(gap) => self.columns.insert(gap, (column.id, storage)),
+                Err(gap) => merged.columns.insert(gap, (id, storage)),
             }
         }
-        Ok(())
+        Ok(merged)
+    }
+
+    /// The ids of the columns that it decodes.
+    pub fn column_ids(&self) -> impl Iterator<Item = i64> {
+        self.columns.iter().map(|&(id, _)| id)
     }
 
     /// Passes over the cells of a column from now on, unless it is part of the handle.

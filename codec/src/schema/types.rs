@@ -198,7 +198,7 @@ impl FieldType {
 }
 
 /// How a column's values are kept.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Storage {
     Signed,
     Unsigned,

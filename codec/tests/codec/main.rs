@@ -2,6 +2,7 @@
 
 mod collations;
 mod damage;
+mod partitions;
 mod recordings;
 mod region;
 mod round_trips;

@@ -123,11 +123,12 @@ fn an_unknown_column_fails_its_row_until_the_layout_knows_or_ignores_it() {
     };
     let mut layout = RowLayout::new(&table(&[1], TypeCode::INT)).unwrap();
     assert_eq!(decode(&layout), Err(RowError::UnknownColumn(2)));
+    let with = |layout: &RowLayout, code| layout.merged(&RowLayout::new(&table(&[2], code)).unwrap());
+    let wider = with(&layout, TypeCode::BIGINT).unwrap();
+    assert_eq!(decode(&wider), Ok(vec![10, 20]));
+    assert!(with(&wider, TypeCode::DOUBLE).is_err());
     layout.ignore(2);
-    assert_eq!(decode(&layout), Ok(vec![10]));
-    layout.widen(&table(&[2], TypeCode::BIGINT)).unwrap();
-    assert_eq!(decode(&layout), Ok(vec![10, 20]));
-    assert!(layout.widen(&table(&[2], TypeCode::DOUBLE)).is_err());
+    assert_eq!(decode(&with(&layout, TypeCode::BIGINT).unwrap()), Ok(vec![10]));
 }
 
 #[test]

@@ -18,7 +18,7 @@ use tideline_codec::json::Json;
 use tideline_codec::key::{self, meta};
 use tideline_codec::mvcc::{Write, WriteKind};
 use tideline_codec::row::{DecodedColumn, RowFormat};
-use tideline_codec::schema::{ColumnInfo, DbInfo, FieldType, TableInfo, TypeCode};
+use tideline_codec::schema::{ColumnInfo, DbInfo, FieldType, Placement, TableInfo, TypeCode};
 use tideline_codec::time::{INVALID_BELOW, stored_text};
 
 use crate::samples::{decoder, encode_rows, show};
@@ -310,12 +310,39 @@ fn table_infos() {
             HandleKind::Common(_) => "common_handle",
         }));
         assert_eq!(table.physical_ids() != [table.id], tagged("partitioned"));
+        assert!(table.partitioning().is_none_or(|info| Placement::new(&table.columns, info).is_some()));
         assert!(!tagged("non_public_column") || table.public_columns().count() < table.columns.len());
         assert!(table.columns.iter().all(|column| column.fill().is_ok()), "{vector}");
         for (id, cell) in vector["missing_column_values"].as_object().into_iter().flatten() {
             let column = find(&table, id);
             check(column, column.fill().unwrap().as_ref(), cell);
         }
+    }
+}
+
+/// A replica reads no index. But an entry holds its row's handle, with sort keys in place of strings.
+#[test]
+fn index_entries() {
+    for vector in vectors("index_entries") {
+        let entry = [bytes(&vector["key_hex"]), bytes(&vector["value_hex"])].concat();
+        assert_eq!(key::parse_record(&entry), None);
+        let Some(parts) = vector["handle_columns"].as_array() else { continue };
+        let datums = vector["datums"].as_array().unwrap();
+        let describe = |part: &Value| {
+            let id = part["id"].as_i64().unwrap();
+            let mut column = ColumnInfo::new(id, &format!("c{id}"), column(id, part).field_type);
+            column.field_type.collation = part["collation"].as_str().unwrap_or("binary").into();
+            column
+        };
+        let table =
+            TableInfo::new(1, "t", parts.iter().map(describe).collect(), &Vec::from_iter(0..parts.len()));
+        let cells = table.columns.iter().zip(&datums[datums.len() - parts.len()..]);
+        let arrays = Vec::from_iter(cells.clone().map(|(column, cell)| shown(column, cell).unwrap()));
+        let (handle, row) = encode_rows(&table, &arrays, RowFormat::V2).remove(0);
+        assert!(entry.windows(handle.len()).any(|window| window == handle), "{vector}");
+        cells
+            .zip(decode(&table, &handle, &row))
+            .for_each(|((column, cell), found)| check(column, Some(&found.values), cell));
     }
 }
 

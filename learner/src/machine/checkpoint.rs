@@ -28,6 +28,7 @@ const MAX_UNSAVED_LOG_BYTES: usize = 128 << 20;
 const REGION: &[u8] = b"region/";
 const TOMBSTONE: &[u8] = b"tombstone/";
 const HORIZON: &[u8] = b"horizon";
+const LAYOUT: &[u8] = b"layout/";
 const COLUMNS: &[u8] = b"columns/";
 /// Holds an [`OpenRecord`], if any are open.
 const TRANSACTIONS: &[u8] = b"transactions";
@@ -109,6 +110,7 @@ impl Machine {
     pub fn open(settings: Settings, disks: Disks, layouts: Arc<Layouts>) -> Result<Self> {
         let columns =
             Store::open(disks.columns.clone(), disks.meta.scan(COLUMNS)?, settings.columnar.clone());
+        layouts.restore(records(&disks, LAYOUT)?);
         let tombstones = records::<(RegionId, u64)>(&disks, TOMBSTONE)?;
         let spills =
             Spills::new(Directory::new(disks.transactions.clone()), settings.nonce, settings.share_bytes());
@@ -205,10 +207,15 @@ impl Machine {
             edits.extend(self.tombstones.get(&id).map(|peer| (key(TOMBSTONE), Some(to_json(&(id, peer.0))))));
             applied.extend(state.map(|state| (id, state.peer_id(), state.applied)));
         }
+        // After the columns, so that none is left out of them without being retired here.
+        let columns = self.columns.freeze();
+        for (table, saved) in self.layouts.take_unsaved() {
+            edits.push(([LAYOUT, &table.0.to_be_bytes()].concat(), saved.as_ref().map(to_json)));
+        }
         Checkpoint {
             number,
             disks: self.disks.clone(),
-            columns: self.columns.freeze(),
+            columns,
             edits,
             transactions: OpenTransactions::of(self.peers.values().map(|peer| &peer.state), &self.spills),
             applied,

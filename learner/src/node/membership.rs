@@ -163,11 +163,11 @@ fn check_attached(stores: &[Store], id: u64) -> Result<()> {
     Ok(())
 }
 
-/// Keeps PD's rules equal to the replicated tables of the latest schema, or to none while they are withdrawn.
+/// Keeps PD's rules equal to the tables that are kept, or to none while they are withdrawn.
 pub(super) async fn keep_placing(shared: Arc<Shared>, set: ReplicaSet, mut placed: Vec<i64>) -> Result<()> {
-    let (mut catalogs, mut disk) = (shared.schemas.watch(), shared.disk.clone());
+    let (mut tables, mut disk) = (shared.layouts.placed(), shared.disk.clone());
     loop {
-        let mut wanted = catalogs.borrow_and_update().replicated_ids();
+        let mut wanted = tables.borrow_and_update().clone();
         if disk.borrow_and_update().condition == DiskCondition::Withdrawn {
             wanted.clear();
         }
@@ -177,7 +177,7 @@ pub(super) async fn keep_placing(shared: Arc<Shared>, set: ReplicaSet, mut place
             }
             placed = wanted;
         }
-        if tokio::select! { changed = catalogs.changed() => changed, changed = disk.changed() => changed }
+        if tokio::select! { changed = tables.changed() => changed, changed = disk.changed() => changed }
             .is_err()
         {
             return Ok(());

@@ -13,6 +13,7 @@ mod snapshot;
 mod stale;
 pub mod status;
 mod tasks;
+mod tenure;
 mod transport;
 mod upkeep;
 
@@ -106,8 +107,8 @@ impl Replica {
         let pd = Pd::connect_with(&config.pd, config.security.clone()).await?;
         let member = Member::new(pd.clone(), &mut dir, &config).await?;
         let (kv, layouts) = (Kv::new(pd), Arc::<Layouts>::default());
-        let schemas = Arc::new(Schemas::new(kv.clone(), config.tables, layouts.clone()));
-        let placed = schemas.refresh().await?.replicated_ids();
+        let schemas = Arc::new(Schemas::new(kv.clone(), config.tables.clone(), layouts.clone()));
+        let catalog = schemas.refresh().await?;
 
         let tasks = Tasks::new();
         let disk = room::watch_disk(dir.space.clone(), config.disk, &tasks)?;
@@ -128,6 +129,10 @@ impl Replica {
             never = membership::withdraw_if_stuck(kv.pd(), &config.replica_set, disk.clone()) => never,
         };
         machine.limit_copy(config.copy_limit);
+
+        layouts.follow(&catalog, &Catalog::default(), kv.pd().timestamp().await?.get());
+        layouts.expect_answers();
+        let placed = layouts.placed().borrow().clone();
 
         // PD refuses a rule that no registered store matches.
         member.register().await?;
@@ -162,6 +167,11 @@ impl Replica {
         tasks.spawn("the disk pause", room::keep_pausing(shared.clone()));
         tasks.spawn("the heartbeat", member.keep_reporting(shared.clone()));
         tasks.spawn("rule placement", membership::keep_placing(shared.clone(), config.replica_set, placed));
+        tasks.spawn(
+            "the expiry of tables",
+            tenure::keep_following(shared.clone(), gc.clone(), config.tables, catalog),
+        );
+        tasks.spawn("the search for columns", tenure::keep_answering(shared.clone()));
         tasks.spawn("the schema watch", upkeep::keep_watching_schema(shared.clone()));
         tasks.spawn("the history of lag", status::keep_history(shared.clone()));
         tasks.spawn("the damage check", upkeep::keep_healing(shared.clone()));

@@ -146,6 +146,7 @@ impl Snapshot {
         };
         let gate = async {
             let read_ts = self.issued_ts().await?;
+            shared.layouts.want(physical, table, read_ts.get());
             let read = Read { table: physical, handles, read_ts, deadline: Duration::ZERO };
             let began = Instant::now();
             shared.mailbox.read(read, self.deadline).inspect(|_| self.waited(began)).await

@@ -23,6 +23,7 @@ pub(crate) enum Undecoded {
 
 pub(crate) struct Converter {
     layouts: Arc<Layouts>,
+    may_block: bool,
     open: BTreeMap<TableId, Batch>,
     sealed: Vec<(TableId, Versions)>,
     versions: usize,
@@ -42,7 +43,12 @@ impl Converter {
     const FULL_BYTES: usize = 2 << 20;
 
     pub(crate) fn new(layouts: Arc<Layouts>) -> Self {
-        Self { layouts, open: BTreeMap::new(), sealed: Vec::new(), versions: 0, bytes: 0 }
+        Self { layouts, may_block: false, open: BTreeMap::new(), sealed: Vec::new(), versions: 0, bytes: 0 }
+    }
+
+    /// One that waits while an earlier schema is read, for a caller that cannot offer a row again.
+    pub(crate) fn blocking(layouts: Arc<Layouts>) -> Self {
+        Self { may_block: true, ..Self::new(layouts) }
     }
 
     /// Adds one version, which is a deletion if it has no `row`.
@@ -61,7 +67,13 @@ impl Converter {
             match batch.push(handle, commit_ts, row) {
                 Ok(()) => break,
                 Err(RowError::UnknownColumn(column)) => {
-                    let better = Batch::new(self.layouts.improve(table, &batch.layout, column, commit_ts))?;
+                    let better = match self.layouts.improve(table, &batch.layout, column, commit_ts) {
+                        Lookup::Asked if self.may_block => {
+                            self.layouts.await_answer(table, column);
+                            continue;
+                        }
+                        lookup => Batch::new(lookup)?,
+                    };
                     self.sealed.extend(std::mem::replace(batch, better).finish().map(|done| (table, done)));
                 }
                 Err(error @ RowError::Malformed(_)) => return Err(Undecoded::Malformed(error.to_string())),
@@ -97,7 +109,7 @@ impl Batch {
                 commit_ts: Vec::new(),
                 deleted: BooleanBufferBuilder::new(0),
             }),
-            Lookup::Unconfirmed => Err(Undecoded::NotYet),
+            Lookup::Unconfirmed | Lookup::Asked => Err(Undecoded::NotYet),
             Lookup::Absent => Err(Undecoded::UnknownTable),
             Lookup::Unusable(cause) => Err(Undecoded::Malformed(cause)),
         }

@@ -1,35 +1,103 @@
 //! What is known of each table's column ids, and up to which timestamp that knowledge is complete.
 //!
 //! A column id never changes its stored type, and a column that a row lacks is stored as absent. So a row
-//! can be decoded under any schema version that knows all its ids. Only an unknown id has to wait: once the
-//! schema is confirmed at or after the row's commit, such an id belongs to a dropped column.
+//! can be decoded under any schema version that knows all its ids. Only an unknown id has to wait. Once the
+//! schema is confirmed at or after the row's commit, such an id belongs to a dropped column, which a read of the
+//! past may yet want. That is a *question*, and the schema at the commit answers it. If GC has taken that schema
+//! too, the column is *retired*: its cells are passed over, and a definition that has it is refused.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
-use parking_lot::RwLock;
+use parking_lot::{Condvar, Mutex, RwLock};
+use serde::{Deserialize, Serialize};
 use tideline_codec::row::RowLayout;
 use tideline_codec::schema::TableInfo;
 use tideline_columnar::TableId;
 use tideline_safets::Timestamp;
+use tokio::sync::{Notify, watch};
 
-/// The row layouts of every replicated table, by physical id. They only ever gain columns.
+use super::tenure::Tenure;
+
+/// TiDB allows a table 4,096 columns at once.
+const MAX_RETIRED_COLUMNS: usize = 4096;
+/// How long a snapshot waits for an answer before it does without the column.
+const ANSWER_WAIT: Duration = Duration::from_secs(60);
+
+/// The row layouts of every table that the replica keeps, by physical id.
 #[derive(Default)]
 pub struct Layouts {
-    known: RwLock<Known>,
+    pub(super) known: RwLock<Known>,
+    /// Unless somebody answers questions, an unknown column is retired at once.
+    has_answerer: AtomicBool,
+    /// By table and column, the commit of a row that holds it.
+    questions: Mutex<BTreeMap<(TableId, i64), Timestamp>>,
+    asked: Notify,
+    answered: Condvar,
+    pub(super) placed: watch::Sender<Vec<i64>>,
 }
 
 #[derive(Default)]
-struct Known {
+pub(super) struct Known {
     confirmed_ts: Timestamp,
-    tables: HashMap<TableId, Entry>,
+    pub(super) tables: HashMap<TableId, Entry>,
+    /// Those that have changed or gone since the last checkpoint.
+    pub(super) unsaved: BTreeSet<TableId>,
 }
 
-struct Entry {
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Entry {
     /// Or why the table's definition cannot be used.
-    layout: Result<Arc<RowLayout>, String>,
-    /// Columns whose cells were passed over as dropped.
-    retired: Vec<i64>,
+    pub(super) layout: Result<Arc<RowLayout>, String>,
+    pub(super) retired: Vec<i64>,
+    pub(super) tenure: Tenure,
+}
+
+impl Entry {
+    /// Takes on the columns of another version's layout.
+    pub(super) fn widen(&mut self, other: &Result<Arc<RowLayout>, String>) {
+        self.layout = match (&self.layout, other) {
+            (Ok(ours), Ok(theirs)) => match ours.merged(theirs) {
+                Ok(merged) if merged == **ours => return,
+                merged => merged.map(Arc::new).map_err(|error| error.to_string()),
+            },
+            (Err(error), _) | (_, Err(error)) => Err(error.clone()),
+        };
+    }
+
+    pub(super) fn retire(&mut self, column: i64) {
+        if let Ok(layout) = &mut self.layout
+            && !self.retired.contains(&column)
+        {
+            Arc::make_mut(layout).ignore(column);
+            self.retired.push(column);
+        }
+    }
+}
+
+impl Known {
+    /// Changes a table's entry, if it has one.
+    pub(super) fn edit(&mut self, id: TableId, edit: impl FnOnce(&mut Entry)) {
+        let Some(entry) = self.tables.get_mut(&id) else { return };
+        let before = entry.clone();
+        edit(entry);
+        if *entry != before {
+            self.unsaved.insert(id);
+        }
+    }
+
+    pub(super) fn learn(&mut self, table: &TableInfo) {
+        let layout = RowLayout::new(table).map(Arc::new).map_err(|error| error.to_string());
+        for id in table.written_ids().into_iter().map(TableId) {
+            self.tables.entry(id).or_insert_with(|| {
+                self.unsaved.insert(id);
+                Entry { layout: layout.clone(), retired: Vec::new(), tenure: Tenure::default() }
+            });
+            self.edit(id, |entry| entry.widen(&layout));
+        }
+    }
 }
 
 /// What to do with a row that the decoder in hand could not take.
@@ -37,6 +105,8 @@ pub(super) enum Lookup {
     Use(Arc<RowLayout>),
     /// The schema at the row's commit may know more.
     Unconfirmed,
+    /// A question about it is open.
+    Asked,
     /// The table was dropped, or is not replicated.
     Absent,
     Unusable(String),
@@ -45,16 +115,7 @@ pub(super) enum Lookup {
 impl Layouts {
     /// Adds what one version of a table says.
     pub fn learn(&self, table: &TableInfo) {
-        let mut known = self.known.write();
-        for id in table.physical_ids() {
-            let entry = known.tables.entry(TableId(id)).or_insert_with(|| Entry {
-                layout: RowLayout::new(table).map(Arc::new).map_err(|error| error.to_string()),
-                retired: Vec::new(),
-            });
-            if let Ok(Err(error)) = entry.layout.as_mut().map(|layout| Arc::make_mut(layout).widen(table)) {
-                entry.layout = Err(error.to_string());
-            }
-        }
+        self.known.write().learn(table);
     }
 
     /// Notes that every table defined at `at` has been learnt.
@@ -96,24 +157,62 @@ impl Layouts {
         column: i64,
         commit_ts: Timestamp,
     ) -> Lookup {
-        let mut known = self.known.write();
-        let is_confirmed = known.confirmed_ts >= commit_ts;
-        let Some(Entry { layout, retired }) = known.tables.get_mut(&table) else { return Lookup::Absent };
+        let known = self.known.read();
+        let Some(Entry { layout, retired, .. }) = known.tables.get(&table) else { return Lookup::Absent };
         match layout {
             Err(error) => Lookup::Unusable(error.clone()),
             Ok(layout) if !Arc::ptr_eq(layout, tried) => Lookup::Use(layout.clone()),
-            Ok(_) if !is_confirmed => Lookup::Unconfirmed,
+            Ok(_) if known.confirmed_ts < commit_ts => Lookup::Unconfirmed,
             Ok(_) if retired.len() >= MAX_RETIRED_COLUMNS => {
                 Lookup::Unusable(format!("its rows hold over {MAX_RETIRED_COLUMNS} columns that it lacks"))
             }
-            Ok(layout) => {
-                Arc::make_mut(layout).ignore(column);
-                retired.push(column);
-                Lookup::Use(layout.clone())
+            Ok(_) if self.has_answerer.load(Relaxed) => {
+                self.questions.lock().entry((table, column)).or_insert(commit_ts);
+                self.asked.notify_one();
+                Lookup::Asked
+            }
+            Ok(_) => {
+                drop(known);
+                self.answer(table, column, None);
+                self.lookup(table, commit_ts)
             }
         }
     }
-}
 
-/// TiDB allows a table 4,096 columns at once.
-const MAX_RETIRED_COLUMNS: usize = 4096;
+    /// Promises that somebody will take each [`Self::question`].
+    pub(crate) fn expect_answers(&self) {
+        self.has_answerer.store(true, Relaxed);
+    }
+
+    /// Waits for a table, a column that it is not known to have had, and the commit of a row that holds it.
+    pub(crate) async fn question(&self) -> (TableId, i64, Timestamp) {
+        loop {
+            if let Some((&(table, column), &commit_ts)) = self.questions.lock().first_key_value() {
+                return (table, column, commit_ts);
+            }
+            self.asked.notified().await;
+        }
+    }
+
+    /// Closes a question with the table's definition at that commit, if it has one that can still be read.
+    pub(crate) fn answer(&self, table: TableId, column: i64, then: Option<&TableInfo>) {
+        let mut known = self.known.write();
+        then.into_iter().for_each(|then| known.learn(then));
+        known.edit(table, |entry| {
+            if entry.layout.as_ref().is_ok_and(|layout| layout.column_ids().all(|id| id != column)) {
+                entry.retire(column);
+            }
+        });
+        self.questions.lock().remove(&(table, column));
+        self.answered.notify_all();
+    }
+
+    /// Blocks until a question is closed.
+    pub(super) fn await_answer(&self, table: TableId, column: i64) {
+        let is_open = |questions: &mut BTreeMap<_, _>| questions.contains_key(&(table, column));
+        let waited = self.answered.wait_while_for(&mut self.questions.lock(), is_open, ANSWER_WAIT);
+        if waited.timed_out() {
+            self.answer(table, column, None);
+        }
+    }
+}

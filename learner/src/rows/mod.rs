@@ -3,6 +3,7 @@
 mod convert;
 mod layouts;
 mod ranges;
+mod tenure;
 
 pub(crate) use convert::{Converter, Undecoded};
 pub use layouts::Layouts;

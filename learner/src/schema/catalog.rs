@@ -83,11 +83,6 @@ impl Catalog {
     pub(crate) fn replicated(&self) -> impl Iterator<Item = &Arc<Table>> {
         self.tables().filter(|table| table.replicated)
     }
-
-    /// The physical ids of the tables that this replica keeps.
-    pub(crate) fn replicated_ids(&self) -> Vec<i64> {
-        self.replicated().flat_map(|table| table.info.physical_ids()).collect()
-    }
 }
 
 fn folded(database: &str, name: &str) -> (String, String) {

@@ -27,7 +27,7 @@ impl std::str::FromStr for TableFilter {
 }
 
 impl TableFilter {
-    pub(super) fn matches(&self, database: &str, table: &str) -> bool {
+    pub(crate) fn matches(&self, database: &str, table: &str) -> bool {
         let (database, table) = (database.to_lowercase(), table.to_lowercase());
         let is_system = SYSTEM_DATABASES.contains(&database.as_str());
         self.patterns.iter().any(|(written, databases, tables)| {

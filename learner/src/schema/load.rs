@@ -8,19 +8,22 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use tideline_cluster::{Error, IssuedTs, Kv, Result};
 use tideline_codec::key::meta;
-use tideline_codec::schema::{DbInfo, SchemaDiff, State, TableInfo};
+use tideline_codec::schema::{Action, DbInfo, SchemaDiff, State, TableInfo};
 
 use super::{Catalog, Table, TableFilter};
 
-/// Further behind than this, reading everything is cheaper than reading the diffs.
-const MAX_DIFFS: i64 = 100;
+/// This many diffs are always read in place of everything, and more if there are more tables than that.
+const FEW_DIFFS: usize = 100;
+/// How many point reads are under way at once.
+const CONCURRENT_READS: usize = 32;
 
-/// The kinds of DDL whose diff names every table that they change. Any other reloads everything.
-const SELF_CONTAINED_ACTIONS: [u32; 21] =
-    [1, 2, 3, 4, 5, 6, 7, 8, 11, 12, 14, 15, 19, 20, 23, 25, 30, 31, 32, 33, 61];
+/// The kinds of DDL up to here have a diff that names every table they change, as TiDB's own servers rely on. A
+/// later kind reloads everything.
+const LAST_KNOWN_ACTION: Action = Action::REMOVE_PARTITIONING;
 
 pub(super) struct Loader<'a> {
     pub(super) kv: &'a Kv,
@@ -54,13 +57,15 @@ impl Loader<'_> {
         tables.retain(|id, (database_id, _)| {
             is_unchanged(database_id) && !changed.contains(&(*database_id, *id))
         });
-        let mut read = Vec::new();
-        for (database_id, table_id) in changed.iter().filter(|(database_id, _)| is_unchanged(database_id)) {
-            let bytes = self.kv.get(meta::table(*database_id, *table_id).into(), self.at).await?;
-            read.extend(
-                bytes.and_then(|bytes| readable::<TableInfo>(&bytes)).map(|info| (*database_id, info)),
-            );
-        }
+        let wanted = Vec::from_iter(changed.into_iter().filter(|(database_id, _)| is_unchanged(database_id)));
+        let reads = stream::iter(wanted).map(|(database_id, table_id)| async move {
+            let bytes = self.kv.get(meta::table(database_id, table_id).into(), self.at).await?;
+            Ok::<_, Error>(
+                bytes.and_then(|bytes| readable::<TableInfo>(&bytes)).map(|info| (database_id, info)),
+            )
+        });
+        let read: Vec<_> = reads.buffered(CONCURRENT_READS).try_collect().await?;
+        let mut read = Vec::from_iter(read.into_iter().flatten());
         for database_id in databases.keys().filter(|id| !is_unchanged(id)) {
             let infos = self.scan::<TableInfo>(meta::tables(*database_id)).await?;
             read.extend(infos.into_iter().map(|info| (*database_id, info)));
@@ -77,13 +82,14 @@ impl Loader<'_> {
 
     /// Each (database, table) where a table may have come, changed or gone. `None` if anything may have.
     async fn changed_tables(&self, base: &Catalog, version: i64) -> Result<Option<BTreeSet<(i64, i64)>>> {
-        if version.saturating_sub(base.version) > MAX_DIFFS {
+        if version.saturating_sub(base.version) > FEW_DIFFS.max(base.tables.len()) as i64 {
             return Ok(None);
         }
         let mut changed = BTreeSet::new();
-        for version in base.version + 1..=version {
-            let Some(diff) = self.diff(version).await? else { continue };
-            if diff.regenerate_schema_map || !SELF_CONTAINED_ACTIONS.contains(&diff.action.0) {
+        let diffs = stream::iter(base.version + 1..=version).map(|version| self.diff(version));
+        let diffs: Vec<_> = diffs.buffered(CONCURRENT_READS).try_collect().await?;
+        for diff in diffs.into_iter().flatten() {
+            if diff.regenerate_schema_map || diff.action.0 > LAST_KNOWN_ACTION.0 {
                 return Ok(None);
             }
             for named in diff.affected_options.iter().chain([&diff.target]) {

@@ -48,7 +48,7 @@ impl Spool {
             state,
             stores,
             gc_safe_point,
-            converter: Converter::new(stores.layouts.clone()),
+            converter: Converter::blocking(stores.layouts.clone()),
             stagers: Vec::new(),
         };
         let tables = staging.run(values, locks, writes);

@@ -36,6 +36,8 @@ pub struct Store {
     runtime: Handle,
     state: Mutex<State>,
     snapshot_slots: SnapshotSlots,
+    /// Each `KvGet` waits while this is held for writing.
+    pub point_reads: Arc<tokio::sync::RwLock<()>>,
 }
 
 struct State {
@@ -84,6 +86,7 @@ impl Store {
             runtime: Handle::current(),
             state,
             snapshot_slots: SnapshotSlots::default(),
+            point_reads: Arc::default(),
         });
         tokio::spawn(server::serve(listener, store.routes()));
         store.register(addr).map_err(|refusal| Error::Register(refusal.message))?;

@@ -132,6 +132,7 @@ impl Service {
 #[tonic::async_trait]
 impl Tikv for Service {
     async fn kv_get(&self, request: Request<GetRequest>) -> Reply<GetResponse> {
+        drop(self.0.point_reads.read().await);
         let mut request = request.into_inner();
         let found =
             self.reader(&mut request.context, request.version).and_then(|reader| reader.get(&request.key));
