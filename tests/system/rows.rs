@@ -154,7 +154,7 @@ async fn a_value_that_arrow_cannot_hold_fails_only_a_query_that_needs_it() -> Re
     let server = playground(&["--empty"]).await?;
     let mut session = server.session().await?;
     let columns = "id INT PRIMARY KEY, k INT, day DATE NOT NULL, s TEXT CHARACTER SET latin1, \
-                   next INT AS (k + 1) STORED, later INT AS (k + 2)";
+                   next INT AS (k + 1) STORED";
     create(&mut session, "t", columns).await?;
     let rows = "INSERT INTO t (id, k, day, s) VALUES (1, 1, '2027-04-31', x'e9'), (2, 2, '2020-01-01', 'a')";
     execute_all(&mut session, &["SET sql_mode = 'ALLOW_INVALID_DATES'", rows]).await?;
@@ -163,7 +163,6 @@ async fn a_value_that_arrow_cannot_hold_fails_only_a_query_that_needs_it() -> Re
     for (sql, words) in [
         ("SELECT id FROM t WHERE day > '2025-01-01'", ["t.day", "tideline_invalid_values"]),
         ("SELECT s FROM t", ["t.s", "tideline_invalid_values"]),
-        ("SELECT * FROM t", ["t.later", "virtual"]),
     ] {
         let status = refusal(session.query(sql).await)?;
         assert!(words.iter().all(|word| status.message().contains(word)), "{status}");

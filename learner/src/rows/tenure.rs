@@ -7,7 +7,6 @@
 use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
-use tideline_codec::schema::TableInfo;
 use tideline_columnar::{ColumnId, TableId};
 use tideline_safets::Timestamp;
 use tokio::sync::watch;

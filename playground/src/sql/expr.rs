@@ -20,6 +20,7 @@ use tideline_codec::time::stored_text;
 use tideline_query::rows::{self, Rows};
 use tideline_query::{Error, Settings};
 
+use super::collate::collate;
 use super::unsupported;
 use super::values::{Rules, convert};
 use crate::Result;
@@ -103,7 +104,7 @@ impl Evaluator {
         let context = SimplifyContext::builder().with_schema(Arc::new(schema.clone())).with_current_time();
         let simplifier = ExprSimplifier::new(context.build());
         // Some functions exist only as a rewrite. Folding more would hide an overflow.
-        let expr = simplifier.coerce(expr, schema)?.transform_up(|expr| match expr {
+        let expr = simplifier.coerce(collate(expr, schema)?, schema)?.transform_up(|expr| match expr {
             Expr::ScalarFunction(_) => simplifier.simplify(expr).map(Transformed::yes),
             other => Ok(Transformed::no(other)),
         })?;

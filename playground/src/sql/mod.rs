@@ -3,6 +3,7 @@
 //! The parser accepts the clauses of many dialects. So that none is ever ignored, we take out of a statement
 //! the parts that we act on, print what is left, and refuse any word in it that we did not expect.
 
+mod collate;
 mod ddl;
 mod dml;
 mod expr;

@@ -5,6 +5,7 @@ mod model;
 mod random;
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -21,8 +22,8 @@ use tonic::Code;
 use crate::fixture::{PATIENCE, TIDELINE, eventually, refusal};
 
 struct Cluster {
-    store: RowStore,
-    playground: Playground,
+    store: Arc<RowStore>,
+    playground: Arc<Playground>,
     writer: tideline_query::Session,
     dir: TempDir,
     replica: Option<Server>,
@@ -44,8 +45,8 @@ impl Cluster {
 
     async fn start() -> Result<Self> {
         let options = Options { tick_interval: Duration::from_millis(100), ..Options::default() };
-        let store = RowStore::start(options).await?;
-        let playground = Playground::start(vec![store.pd_addr().to_string()]).await?;
+        let store = Arc::new(RowStore::start(options).await?);
+        let playground = Arc::new(Playground::start(vec![store.pd_addr().to_string()]).await?);
         let (mut writer, dir) = (tideline_query::Session::new("test"), tempfile::tempdir()?);
         playground.execute("CREATE TABLE scratch (id INT)", &mut writer).await?;
         let (replica, reader) = serve(&store, &dir, Self::TABLES).await?;
@@ -131,19 +132,12 @@ async fn what_is_dropped_stays_until_gc_passes_it() -> Result<()> {
     cluster.reader.query("ADMIN RESUME COPY").await?;
     assert!(cluster.column_bytes()? > TEXT_BYTES);
 
-    let collect = async |cluster: &Cluster| {
-        let collecting = cluster.playground.collect_garbage(&cluster.store, Duration::from_millis(500));
-        let _ = tokio::time::timeout(Duration::from_secs(2), collecting).await;
-    };
-    eventually("the dropped table and column to go", async || {
+    tokio::spawn(cluster.playground.clone().collect_garbage(cluster.store.clone(), Duration::from_secs(1)));
+    let is_withdrawn = async || Ok((cluster.placed() == 2).then_some(()));
+    eventually("only the two live tables to be placed", is_withdrawn).await?;
+    eventually("the dropped table and column to leave the disk", async || {
         cluster.flush().await?;
-        collect(&cluster).await;
         Ok((cluster.column_bytes()? < TEXT_BYTES / 4).then_some(()))
-    })
-    .await?;
-    eventually("only the two live tables to be placed", async || {
-        collect(&cluster).await;
-        Ok((cluster.placed() == 2).then_some(()))
     })
     .await?;
     refusal(cluster.reader.query(&past("thinner")).await)?;

@@ -45,7 +45,7 @@ pub struct Column {
 impl Column {
     pub fn random(rng: &mut StdRng, name: &'static str) -> Self {
         let kind = *[0, 0, 0, 1, 2, 2, 3, 4, 5, 6].choose(rng).unwrap();
-        let is_nullable = rng.random();
+        let is_nullable: bool = rng.random();
         let default = (!is_nullable || rng.random()).then(|| rng.random_range(0..100));
         Self { name, kind, is_nullable, default, lacking: BTreeSet::new(), is_secretly_wider: false }
     }

@@ -388,7 +388,7 @@ impl Run {
             format!("ALTER TABLE {} EXCHANGE PARTITION p{FIRST_BOUND} WITH TABLE {}", whole.name, part.name);
         let first = self.next_id;
         let insert =
-            |count| format!("INSERT INTO {} (id, v) VALUES ({}, 0)", whole.name, first + count as i64);
+            |count: usize| format!("INSERT INTO {} (id, v) VALUES ({}, 0)", whole.name, first + count as i64);
         let written = self.cluster.while_writing(&sql, insert).await?.len() as i64;
         self.next_id += written;
         let early =
