@@ -125,7 +125,9 @@ impl Placement {
                 PartitionValue::Bytes(collation.sort_key(string()?.as_bytes()).into())
             }
             (Function::Identity, Storage::Days | Storage::Micros) => {
-                let stored = parse_stored(string()?, self.storage == Storage::Days)?;
+                // TiDB would complete a short year, and round a fraction.
+                let text = string().filter(|text| text.find('-') == Some(4) && !text.contains('.'))?;
+                let stored = parse_stored(text, self.storage == Storage::Days)?;
                 PartitionValue::Integer((stored >= INVALID_BELOW).then_some(stored)?.into())
             }
             _ => PartitionValue::Integer(text.parse().ok()?),
