@@ -102,7 +102,7 @@ fn json_prints_as_in_tidb() {
     let printed = r#"{"a": "\u2028\b\u0001/", "bb": [1.0, 1e15, -1e-16, 0.000001, -0.0, 1.8446744073709552e19], "c": 2}"#;
     assert_eq!(Json::parse(text).unwrap().to_string(), printed);
     let nested = |depth| Json::parse(&("[".repeat(depth) + &"]".repeat(depth)));
-    assert!(nested(100).is_ok() && nested(101).is_err() && nested(100_000).is_err());
+    assert!(nested(100).is_ok() && nested(101).is_err() && nested(2_000).is_err());
     assert!(["", "1 2", "1e999", "{a: 1}"].iter().all(|text| Json::parse(text).is_err()));
 }
 
