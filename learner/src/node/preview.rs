@@ -41,7 +41,8 @@ pub async fn preview(pd: &Pd, filter: TableFilter) -> Result<Vec<TablePreview>> 
 fn unsupported(column: &ColumnInfo) -> Option<String> {
     let why = match column.shown_type() {
         Some(_) => format!("its default: {}", column.fill().err()?),
-        None if column.is_virtual() => "virtual".into(),
+        // Queries compute it, or refuse it by name.
+        None if column.is_virtual() => return None,
         None => column.field_type.code.to_string(),
     };
     Some(format!("{} ({why})", column.name))

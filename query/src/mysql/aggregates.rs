@@ -223,7 +223,7 @@ fn sum(value: Typed, distinct: bool, emit: Emit<'_>) -> Result<Typed> {
     };
     let summed = Typed { ty: value.ty.clone(), expr: value.held_as(&held(0)), data_type: held(0) };
     let expr = emit(sum::sum_udaf(), summed, distinct, held(SUM_DIGITS))?;
-    let ty = |whole| Type::Decimal(Digits::carrying(whole, digits.scale, digits.shown));
+    let ty = |whole| Type::Decimal(Digits { whole: Digits::new(whole, digits.scale).whole, ..digits });
     let total = Typed { expr, ty: ty(digits.whole + SUM_DIGITS), data_type: held(SUM_DIGITS) };
     Ok(match total.data_type {
         DataType::Decimal256(..) if precision <= NARROW_SUM_DIGITS => {

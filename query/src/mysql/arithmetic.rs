@@ -58,8 +58,14 @@ pub(super) fn combine(left: Typed, operator: Operator, right: Typed) -> Result<T
         Operator::Multiply if a.scale + b.scale > DECIMAL256_MAX_PRECISION => {
             return refuse(format!("a product with {} digits after the point", a.scale + b.scale));
         }
-        Operator::Multiply => Digits::carrying(a.whole + b.whole, a.scale + b.scale, a.shown + b.shown),
-        _ => Digits::carrying(a.whole.max(b.whole) + 1, a.scale.max(b.scale), a.shown.max(b.shown)),
+        Operator::Multiply => Digits {
+            least_scale: a.least_scale + b.least_scale,
+            ..Digits::carrying(a.whole + b.whole, a.scale + b.scale, a.shown + b.shown)
+        },
+        _ => Digits {
+            least_scale: a.least_scale.max(b.least_scale),
+            ..Digits::carrying(a.whole.max(b.whole) + 1, a.scale.max(b.scale), a.shown.max(b.shown))
+        },
     };
     if values.iter().all(|value| value.ty.is_integer()) {
         return Ok(integers(values, operator, digits.whole));
@@ -110,7 +116,11 @@ pub(super) fn divide(left: Typed, right: Typed) -> Result<Typed> {
         Operands::Real(values) => return Ok(reals("'/'", values, |a, b| a / b)),
     };
     let words = |digits: u8| digits.next_multiple_of(WORD_DIGITS);
-    let scale = (words(a.scale) + words(b.scale)).max(words(a.scale + b.scale + DIVISION_DIGITS));
+    let kept = |a: u8, b: u8| (words(a) + words(b)).max(words(a + b + DIVISION_DIGITS));
+    let scale = kept(a.scale, b.scale);
+    if kept(a.least_scale, b.least_scale) != scale {
+        return refuse("dividing a choice of decimals with different scales, without a CAST to one DECIMAL,");
+    }
     if scale > decimal::MAX_PRECISION {
         return refuse(format!("a quotient with {scale} digits after the point"));
     }
@@ -180,7 +190,11 @@ pub(super) fn remainder(left: Typed, right: Typed) -> Result<Typed> {
             Kernel::new("'%'", values, ty).strict(|row| Ok(row.int(0).checked_rem(row.int(1)).into()))
         }
         Operands::Exact(values, [a, b]) => {
-            let ty = Type::Decimal(Digits { whole: a.whole.min(b.whole), ..a.hull(b) });
+            let ty = Type::Decimal(Digits {
+                whole: a.whole.min(b.whole),
+                least_scale: a.least_scale.max(b.least_scale),
+                ..a.hull(b)
+            });
             aligned("'%'", values, i32::from(b.scale) - i32::from(a.scale), ty, |a, b| a % b)
         }
         Operands::Real(values) => reals("'%'", values, |a, b| a % b),

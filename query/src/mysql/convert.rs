@@ -330,6 +330,11 @@ fn common_type(values: &[Typed]) -> Result<Type> {
     let types: Vec<_> = values.iter().map(|value| &value.ty).filter(|ty| !matches!(ty, Type::Null)).collect();
     let all = |test: fn(&Type) -> bool| types.iter().all(|ty| test(ty));
     let digits = types.iter().filter_map(|ty| ty.digits()).reduce(Digits::hull).unwrap_or(Digits::new(1, 0));
+    // A zero is the same at any scale.
+    let scales =
+        values.iter().filter(|value| value.constant_int() != Some(0)).filter_map(|value| value.ty.digits());
+    let digits =
+        Digits { least_scale: scales.map(|of| of.least_scale).fold(digits.scale, u8::min), ..digits };
     let fsp = types.iter().map(|ty| ty.fsp()).max().unwrap_or(0);
     Ok(match () {
         () if types.is_empty() => Type::Null,

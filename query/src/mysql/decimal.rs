@@ -18,6 +18,8 @@ pub(super) struct Digits {
     pub(super) scale: u8,
     /// How many of those the user sees. A quotient carries more, so that `1 / 3 * 3` is `1.0000`.
     pub(super) shown: u8,
+    /// The fewest that TiDB may hold after the point. A `CASE` passes on each branch's value with its own.
+    pub(super) least_scale: u8,
 }
 
 impl Digits {
@@ -28,7 +30,12 @@ impl Digits {
     /// A value with more digits in all than Arrow holds is an error when it is computed.
     pub(super) fn carrying(whole: u8, scale: u8, shown: u8) -> Self {
         let scale = scale.min(DECIMAL256_MAX_PRECISION);
-        Self { whole: whole.min(DECIMAL256_MAX_PRECISION - scale), scale, shown: shown.min(MAX_SCALE) }
+        Self {
+            whole: whole.min(DECIMAL256_MAX_PRECISION - scale),
+            scale,
+            shown: shown.min(MAX_SCALE),
+            least_scale: scale,
+        }
     }
 
     pub(super) fn precision(self) -> u8 {
