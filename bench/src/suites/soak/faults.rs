@@ -143,7 +143,7 @@ impl Soak {
         tokio::time::sleep(WATCH).await;
         let is_split = async || {
             let regions = self.regions().await?;
-            Ok(regions.len() > 2 || self.split(&regions[0]).await.map(|_| false)?)
+            Ok(regions.len() > 1 || self.split(&regions[0]).await.map(|_| false)?)
         };
         until("a split", is_split).await?;
         let before = self.regions().await?.len();
