@@ -118,7 +118,7 @@ pub(super) fn rescale(value: Typed, to: Type, rounding: Rounding) -> Typed {
 /// A decimal without the digits that it only carried. Any other value is left as it is.
 pub(super) fn rounded(value: Typed) -> Typed {
     match value.ty {
-        Type::Decimal(Digits { whole, scale, shown }) if shown < scale => {
+        Type::Decimal(Digits { whole, scale, shown, .. }) if shown < scale => {
             rescale(value, Type::Decimal(Digits::new(whole + 1, shown)), Rounding::Nearest)
         }
         _ => value,
