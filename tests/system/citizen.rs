@@ -80,8 +80,11 @@ async fn two_sets_gain_and_lose_tables_without_disturbing_each_other() -> Result
     let (all, _all_dir) = cluster.attach(&["--replica-set", "all"]).await?;
     let (some, _some_dir) = cluster.attach_to("test.a*", &["--replica-set", "some"]).await?;
     let (mut all, mut some) = (all.session().await?, some.session().await?);
+    let collector = tikv_client::TransactionClient::new(vec![cluster.store.pd_addr().to_string()]).await?;
     let settles_at = async |set: &str, tables: usize| {
         let is_settled = async || {
+            // A dropped table stays until GC has passed it.
+            collector.gc(collector.current_timestamp().await?).await?;
             let Footprint { rules, stores } = cluster.pd.footprint(&set.parse()?).await?;
             Ok((rules == tables && stores[0].1 == tables as u64).then_some(()))
         };

@@ -17,7 +17,7 @@ fn placement(code: TypeCode, kind: u8, expr: &str, parts: Value) -> Option<Place
     let field = if kind == 1 { "less_than" } else { "in_values" };
     let definitions =
         Vec::from_iter(parts.as_array()?.iter().map(|part| json!({"id": 1, "name": name, field: part})));
-    let columns = expr.is_empty().then(|| [&name]);
+    let columns = expr.is_empty().then_some([&name]);
     let info = json!({"type": kind, "expr": expr, "columns": columns, "definitions": definitions});
     Placement::new(&[ColumnInfo::new(1, "c", FieldType::new(code))], &serde_json::from_value(info).unwrap())
 }

@@ -258,10 +258,10 @@ fn moves_other_rows(old: &PartitionInfo, new: &PartitionInfo) -> bool {
 }
 
 /// What two tables must share to be exchanged.
-fn shape(table: &TableInfo) -> (Vec<(i64, &str, &FieldType, &str)>, Vec<(i64, i64)>) {
+fn shape(table: &TableInfo) -> impl PartialEq {
     fn column(column: &ColumnInfo) -> (i64, &str, &FieldType, &str) {
         (column.id, &column.name.lower, &column.field_type, &column.generated_expr_string)
     }
     let key = table.indexes.iter().flat_map(|index| &index.columns).map(|part| (part.offset, part.length));
-    (table.columns.iter().map(column).collect(), key.collect())
+    (Vec::from_iter(table.columns.iter().map(column)), Vec::from_iter(key))
 }

@@ -42,12 +42,12 @@ impl Dependency {
             condition.column_refs().into_iter().filter(|it| is_preserved(it)).cloned().collect();
         let sides = split_conjunction(condition).into_iter().flat_map(|part| match part {
             Expr::BinaryExpr(it) if it.op == Operator::Eq => {
-                vec![(&it.left, &it.right), (&it.right, &it.left)]
+                vec![(&*it.left, &*it.right), (&*it.right, &*it.left)]
             }
             _ => Vec::new(),
         });
-        let dependency = |(side, other): (&Box<Expr>, &Box<Expr>)| {
-            let side = if let Expr::Cast(cast) = &**side { &cast.expr } else { side };
+        let dependency = |(side, other): (&Expr, &Expr)| {
+            let side = if let Expr::Cast(cast) = side { &*cast.expr } else { side };
             let implied = side.try_as_col().filter(|it| !is_preserved(it))?;
             Some(Self {
                 given: other.column_refs().into_iter().chain(&preserved).cloned().collect(),
