@@ -29,6 +29,7 @@ use crate::{Error, Result};
 const FORMAT: u32 = 1;
 const IDENTITY_FILE: &str = "tideline.json";
 const IDENTITY_DRAFT: &str = "tideline.json.new";
+const STORES: [&str; 4] = ["raft", "meta", "columns", "transactions"];
 /// Holds a damaged store while it is deleted.
 const DAMAGED: &str = "damaged";
 
@@ -105,11 +106,12 @@ impl DataDir {
     /// Opens the stores inside.
     pub fn open(&self) -> Result<Disks> {
         let files = |name: &str| DiskFiles::open(self.path.join(name)).map(Arc::new).map_err(Error::storage);
+        let [raft, meta, columns, transactions] = STORES;
         let disks = Disks {
-            log: Arc::new(self.open_or_renew("raft", log::RaftLogs::open)?),
-            meta: Arc::new(self.open_or_renew("meta", meta::Meta::open)?),
-            columns: files("columns")?,
-            transactions: files("transactions")?,
+            log: Arc::new(self.open_or_renew(raft, log::RaftLogs::open)?),
+            meta: Arc::new(self.open_or_renew(meta, meta::Meta::open)?),
+            columns: files(columns)?,
+            transactions: files(transactions)?,
         };
         self.handle.sync_all().map_err(Error::storage)?;
         Ok(disks)

@@ -7,6 +7,7 @@
 //! The replica stops taking data while a reserve is left, in which it can still checkpoint. If something
 //! else uses that up, the write that fails waits and is made again.
 
+use std::fs::DirEntry;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -61,6 +62,8 @@ pub struct DiskUsage {
     pub available_bytes: u64,
     /// The size of the data directory.
     pub used_bytes: u64,
+    /// The part of that which is the replica's own, and would come back with a new copy.
+    pub own_bytes: u64,
     /// How it is doing.
     pub condition: DiskCondition,
 }
@@ -118,19 +121,28 @@ impl Space {
         self.waiting_writes.load(Relaxed) > 0
     }
 
-    /// The size of the directory. It takes a system call for each file.
-    pub(crate) fn used_bytes(&self) -> u64 {
-        bytes_under(&self.dir)
+    /// The size of the directory, and of our stores in it. It takes a system call for each file.
+    pub(crate) fn used_bytes(&self) -> (u64, u64) {
+        let is_ours = |entry: &DirEntry| super::STORES.iter().any(|name| entry.file_name() == *name);
+        entries(&self.dir).fold((0, 0), |(all, own), entry| {
+            let bytes = bytes_in(&entry);
+            (all + bytes, if is_ours(&entry) { own + bytes } else { own })
+        })
     }
 
     /// The disk now, as far as one look tells: [`Gauge`] knows how long it has been so.
-    pub(crate) fn read(&self, used_bytes: u64, limit_bytes: Option<u64>) -> Result<DiskUsage> {
+    pub(crate) fn read(
+        &self,
+        (used_bytes, own_bytes): (u64, u64),
+        limit_bytes: Option<u64>,
+    ) -> Result<DiskUsage> {
         let stats = fs4::statvfs(&self.dir).map_err(Error::storage)?;
         let limit = limit_bytes.unwrap_or(u64::MAX);
         Ok(DiskUsage {
             capacity_bytes: stats.total_space().min(limit),
             available_bytes: stats.available_space().min(limit.saturating_sub(used_bytes)),
             used_bytes,
+            own_bytes,
             condition: if self.has_waiting_write() {
                 DiskCondition::Full
             } else {
@@ -140,12 +152,15 @@ impl Space {
     }
 }
 
-fn bytes_under(dir: &Path) -> u64 {
-    let size = |entry: std::fs::DirEntry| match entry.metadata() {
-        Ok(metadata) if metadata.is_dir() => bytes_under(&entry.path()),
+fn entries(dir: &Path) -> impl Iterator<Item = DirEntry> {
+    std::fs::read_dir(dir).into_iter().flatten().flatten()
+}
+
+fn bytes_in(entry: &DirEntry) -> u64 {
+    match entry.metadata() {
+        Ok(metadata) if metadata.is_dir() => entries(&entry.path()).map(|inner| bytes_in(&inner)).sum(),
         metadata => metadata.map_or(0, |metadata| metadata.len()),
-    };
-    std::fs::read_dir(dir).into_iter().flatten().flatten().map(size).sum()
+    }
 }
 
 /// Turns readings into a condition that does not flap.
@@ -164,7 +179,7 @@ impl Gauge {
 
     pub(crate) fn judge(&mut self, reading: DiskUsage, now: Instant) -> DiskCondition {
         let reserve = (reading.capacity_bytes / RESERVE_SHARE).min(MAX_RESERVE_BYTES);
-        let freed = self.outgrown_bytes.map_or(0, |outgrown| outgrown.saturating_sub(reading.used_bytes));
+        let freed = self.outgrown_bytes.map_or(0, |outgrown| outgrown.saturating_sub(reading.own_bytes));
         let needed = if self.full_since.is_some() { 2 * reserve + freed } else { reserve };
         if reading.available_bytes >= needed && !reading.condition.is_full() {
             (self.full_since, self.outgrown_bytes) = (None, None);
@@ -173,7 +188,7 @@ impl Gauge {
         if now < *self.full_since.get_or_insert(now) + self.withdraw_after {
             return DiskCondition::Full;
         }
-        self.outgrown_bytes.get_or_insert(reading.used_bytes);
+        self.outgrown_bytes.get_or_insert(reading.own_bytes);
         DiskCondition::Withdrawn
     }
 }
@@ -196,8 +211,9 @@ mod tests {
             (15, 910, 0, Withdrawn),
             (16, 1000, 0, Sound),
         ];
-        for (second, available_bytes, used_bytes, expected) in readings {
-            let reading = DiskUsage { capacity_bytes: 1000, available_bytes, used_bytes, condition: Sound };
+        for (second, available_bytes, own_bytes, expected) in readings {
+            let reading =
+                DiskUsage { capacity_bytes: 1000, available_bytes, own_bytes, ..DiskUsage::default() };
             assert_eq!(gauge.judge(reading, start + Duration::from_secs(second)), expected, "at {second} s");
         }
     }
@@ -207,11 +223,11 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let (space, mut seen) = (Space::new(dir.path()), Vec::new());
         let write = || {
-            seen.push(space.read(0, None)?.condition);
+            seen.push(space.read((0, 0), None)?.condition);
             if seen.len() < 2 { Err(Error::DiskFull) } else { Ok(()) }
         };
         space.persist(write).unwrap();
-        assert_eq!((seen, space.read(0, None).unwrap().condition), (vec![Sound, Full], Sound));
+        assert_eq!((seen, space.read((0, 0), None).unwrap().condition), (vec![Sound, Full], Sound));
         space.close();
         assert!(matches!(space.persist::<()>(|| Err(Error::DiskFull)), Err(Error::DiskFull)));
     }

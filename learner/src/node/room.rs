@@ -69,7 +69,7 @@ pub(super) fn watch_disk(
     tasks: &Tasks,
 ) -> Result<watch::Receiver<DiskUsage>> {
     let mut gauge = Gauge::new(limits.withdraw_after);
-    let (mut used_bytes, mut measure_at) = (0, Instant::now());
+    let (mut used_bytes, mut measure_at) = ((0, 0), Instant::now());
     let closed = space.clone();
     tasks.on_stop(move || closed.close());
     let mut read = move || {

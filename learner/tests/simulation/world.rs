@@ -170,6 +170,9 @@ impl World {
         self.env.trace(format_args!("the learner is removed"));
         self.run_until(false, |world| world.process.machine.region_count() == 0);
         assert_eq!(self.process.machine.region_count(), 0, "removed peers are still there");
+        // A file that reached across a region with none of its rows goes only with a compaction.
+        self.process.collect(self.cluster.gc_safe_point, &mut self.env);
+        self.pass_time(self.env.now + Duration::from_secs(5));
         // A file whose removal failed is swept only at the next start.
         self.process.call(&mut self.env).request_checkpoint();
         self.pass_time(self.env.now + Duration::from_secs(5));
