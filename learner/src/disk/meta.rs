@@ -4,8 +4,10 @@
 //! One more record, written with every commit, holds a checksum of all the others.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -16,9 +18,12 @@ use crate::{Error, Result};
 /// It is read once, at start. `sled`'s default is 1 GiB.
 const CACHE_BYTES: u64 = 1 << 20;
 const CHECKSUM: &[u8] = b"\0checksum";
+/// How long the threads of an instance that failed may go on holding its file lock.
+const LOCK_WAIT: Duration = Duration::from_secs(10);
+const LOCK_POLL: Duration = Duration::from_millis(50);
 
 pub(super) struct Meta {
-    config: Box<dyn Fn() -> sled::Config + Send + Sync>,
+    dir: PathBuf,
     /// After one failed write, `sled` fails every call until it is opened anew.
     db: Mutex<Option<sled::Db>>,
     space: Arc<Space>,
@@ -52,22 +57,32 @@ fn is_whole(db: &sled::Db) -> sled::Result<bool> {
     Ok(db.iter().try_fold(0, add)? == stored_checksum(db)?)
 }
 
+fn open_whole(dir: &Path) -> Result<sled::Db> {
+    let began = Instant::now();
+    let db = loop {
+        match sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(None).open() {
+            // No system call fails with this kind, which is how `sled` says that the lock is held.
+            Err(sled::Error::Io(error)) if error.kind() == ErrorKind::Other && began.elapsed() < LOCK_WAIT => {
+                std::thread::sleep(LOCK_POLL);
+            }
+            opened => break opened.map_err(failure)?,
+        }
+    };
+    match is_whole(&db).map_err(failure)? {
+        true => Ok(db),
+        false => Err(Error::Damaged("some records are missing or changed".into())),
+    }
+}
+
 impl Meta {
     pub(super) fn open(dir: &Path, space: Arc<Space>) -> Result<Self> {
-        let dir = dir.to_owned();
-        let config = move || sled::Config::new().path(&dir).cache_capacity(CACHE_BYTES).flush_every_ms(None);
-        let db = config().open().map_err(failure)?;
-        if !is_whole(&db).map_err(failure)? {
-            return Err(Error::Damaged("some records are missing or changed".into()));
-        }
-        Ok(Self { db: Mutex::new(Some(db)), config: Box::new(config), space })
+        Ok(Self { db: Mutex::new(Some(open_whole(dir)?)), dir: dir.to_owned(), space })
     }
 
     fn with_db<T>(&self, work: impl Fn(&sled::Db) -> sled::Result<T>) -> Result<T> {
         self.space.persist(|| {
             let mut slot = self.db.lock();
-            // Its own threads may hold the lock of the one that failed for a while yet.
-            let db = slot.take().map_or_else(|| (self.config)().open().map_err(|_| Error::DiskFull), Ok)?;
+            let db = slot.take().map_or_else(|| open_whole(&self.dir), Ok)?;
             work(&db).map_err(failure).inspect(|_| *slot = Some(db))
         })
     }
@@ -110,7 +125,11 @@ mod tests {
         meta.commit(vec![edit("a", Some("1")), edit("b", Some("2")), edit("c", Some("3"))]).unwrap();
         meta.commit(vec![edit("a", Some("4")), edit("a", Some("5")), edit("b", None)]).unwrap();
         assert!(meta.with_db(is_whole).unwrap());
-        meta.with_db(|db| db.remove("c")).unwrap();
+        meta.with_db(|db| db.remove("c").and_then(|_| db.flush())).unwrap();
         assert!(!meta.with_db(is_whole).unwrap());
+
+        // It is noticed after a failed write too, and is not taken for a full disk.
+        *meta.db.lock() = None;
+        assert!(matches!(meta.scan(b""), Err(Error::Damaged(_))));
     }
 }

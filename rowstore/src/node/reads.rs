@@ -28,12 +28,12 @@ impl Node {
         Ok(Reader { region: peer.region.clone(), data, context, read_ts })
     }
 
-    /// Advances each led region's resolved ts towards `ts`. Returns what to tell each learner store:
-    /// as in TiKV, the outcome of the round before.
-    pub fn resolve_ts(&mut self, ts: u64) -> HashMap<u64, Vec<LeaderInfo>> {
+    /// Starts to advance each led region's resolved ts towards `ts`. Also returns what to tell each learner
+    /// store: as in TiKV, the outcome of the round before.
+    pub fn resolve_ts(&mut self, ts: u64) -> (Vec<Resolution>, HashMap<u64, Vec<LeaderInfo>>) {
         self.shared.max_ts.raise(ts);
-        let mut by_store = HashMap::<u64, Vec<LeaderInfo>>::new();
-        for peer in self.peers.values_mut().filter(|peer| peer.is_serving()) {
+        let (mut resolutions, mut by_store) = (Vec::new(), HashMap::<u64, Vec<LeaderInfo>>::new());
+        for peer in self.peers.values().filter(|peer| peer.is_serving()) {
             let info = LeaderInfo {
                 region_id: peer.region.id,
                 peer_id: peer.meta.id,
@@ -44,9 +44,43 @@ impl Node {
             for learner in peer.others().filter(|other| other.role() == PeerRole::Learner) {
                 by_store.entry(learner.store_id).or_default().push(info);
             }
-            peer.resolve_ts(ts);
+            resolutions.extend(peer.merging.is_none().then(|| Resolution {
+                region_id: peer.region.id,
+                version: peer.epoch().version,
+                locks: peer.memory_locks().into_iter().chain([&peer.data[Cf::Lock]]).cloned().collect(),
+                state: ReadState { applied_index: peer.applied_index, safe_ts: ts },
+            }));
         }
-        by_store
+        (resolutions, by_store)
+    }
+
+    /// Takes in the resolved ts of each region that still has the range that it was worked out for.
+    pub fn resolved(&mut self, resolutions: Vec<Resolution>) {
+        for Resolution { region_id, version, state, .. } in resolutions {
+            let peer = self.peers.get_mut(&region_id).filter(|peer| peer.epoch().version == version);
+            if let Some(peer) = peer.filter(|peer| state.safe_ts > peer.read_state.safe_ts) {
+                peer.read_state = state;
+            }
+        }
+    }
+}
+
+/// A region's next resolved ts. Its locks may be millions, so they are read outside the store's lock.
+pub struct Resolution {
+    region_id: u64,
+    version: u64,
+    locks: Vec<Map>,
+    state: ReadState,
+}
+
+impl Resolution {
+    /// Holds it back to the oldest transaction that may yet commit.
+    pub fn bound_by_locks(mut self) -> Self {
+        let all = std::mem::take(&mut self.locks);
+        let locks = all.iter().flat_map(Map::iter).map(|(_, lock)| engine::stored_lock(lock));
+        let writers = locks.filter(|lock| lock.blocks(u64::MAX));
+        self.state.safe_ts = writers.map(|lock| lock.start_ts).fold(self.state.safe_ts, u64::min);
+        self
     }
 }
 
@@ -106,14 +140,5 @@ impl Peer {
         }
         entry.data = reply.encode().into();
         Ok(())
-    }
-
-    fn resolve_ts(&mut self, ts: u64) {
-        let locks = self.memory_locks().into_iter().chain([&self.data[Cf::Lock]]).flat_map(Map::iter);
-        let writers = locks.map(|(_, lock)| engine::stored_lock(lock)).filter(|lock| lock.blocks(u64::MAX));
-        let safe_ts = writers.map(|lock| lock.start_ts).fold(ts, u64::min);
-        if safe_ts > self.read_state.safe_ts && self.merging.is_none() {
-            self.read_state = ReadState { applied_index: self.applied_index, safe_ts };
-        }
     }
 }

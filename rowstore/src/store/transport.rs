@@ -84,8 +84,13 @@ impl Store {
 
     /// Starts a round of resolved ts. The answers do not matter, since learners have no vote.
     pub(super) fn check_leaders(self: &Arc<Self>) {
-        let ts = self.pd.timestamp();
-        for (store_id, regions) in self.lock().node().resolve_ts(ts) {
+        let (ts, store) = (self.pd.timestamp(), self.clone());
+        let (resolutions, by_store) = self.lock().node().resolve_ts(ts);
+        tokio::task::spawn_blocking(move || {
+            let resolutions = resolutions.into_iter().map(|each| each.bound_by_locks()).collect();
+            store.lock().node().resolved(resolutions);
+        });
+        for (store_id, regions) in by_store {
             let store = self.clone();
             tokio::spawn(tokio::time::timeout(CHECK_LEADER_TIMEOUT, async move {
                 let mut client = store.connect(store_id).await?.send_compressed(CompressionEncoding::Gzip);
