@@ -117,8 +117,7 @@ async fn serve(args: &Args, has_joined: &mut bool) -> Result<()> {
         let options = Options {
             default_database: DEFAULT_DATABASE.into(),
             read_engine: if args.replicas == 0 { ReadEngine::Rowstore } else { ReadEngine::Replica },
-            memory_limit: args.resources.query_bytes(),
-            threads: args.resources.threads(),
+            ..args.resources.for_queries(dir.path(), None)?
         };
         let has_sample = !args.empty && args.tpch.is_none();
         let load = async {

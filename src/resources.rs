@@ -1,12 +1,19 @@
 //! How a server shares out the machine.
 
 use std::num::NonZero;
+use std::path::Path;
 
+use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use tideline_query::Options;
 
 /// Below this, one snapshot and one query would not fit.
 const MIN_MEMORY: ByteSize = ByteSize::mib(64);
+/// The folder of the data directory for what queries cannot keep in memory.
+const SPILL_DIR: &str = "spill";
+/// They may fill one part in this many of the room that the disk has at start.
+const SPILL_SHARE: u64 = 4;
 
 #[derive(clap::Args)]
 pub struct Resources {
@@ -21,9 +28,19 @@ impl Resources {
         self.memory_bytes() / 2
     }
 
-    /// For the sorts, joins and aggregates of all running queries.
-    pub fn query_bytes(&self) -> usize {
-        self.memory_bytes() / 2
+    /// What queries may use. `dir` must be this process's alone, since what a crash left there is deleted.
+    pub fn for_queries(&self, dir: &Path, disk_limit: Option<ByteSize>) -> Result<Options> {
+        let spill = dir.join(SPILL_DIR);
+        let room = std::fs::create_dir_all(&spill)
+            .and_then(|()| std::fs::remove_dir_all(&spill))
+            .and_then(|()| fs4::available_space(dir))
+            .with_context(|| format!("cannot clear {}", spill.display()))?;
+        Ok(Options {
+            memory_limit: self.memory_bytes() / 2,
+            spill: Some((spill, disk_limit.map_or(room, |limit| room.min(limit.0)) / SPILL_SHARE)),
+            threads: self.threads(),
+            ..Options::default()
+        })
     }
 
     pub fn threads(&self) -> usize {

@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use tideline_learner::{Config, CopyLimit, DiskLimits, Replica, TableFilter};
-use tideline_query::Options;
 
 use crate::cluster::Cluster;
 use crate::endpoints::{self, Addresses, Listeners};
@@ -72,7 +71,7 @@ pub async fn run(args: Args) -> Result<()> {
     let config = Config {
         security: args.cluster.security(args.cluster_allowed_cn)?,
         pd: args.cluster.pd,
-        dir: args.dir,
+        dir: args.dir.clone(),
         tables: args.tables,
         replica_set: args.cluster.replica_set,
         replace_lost_store: args.replace_lost_store,
@@ -86,15 +85,11 @@ pub async fn run(args: Args) -> Result<()> {
         threads: args.resources.threads(),
         retention: args.retention.into(),
     };
-    let options = Options {
-        memory_limit: args.resources.query_bytes(),
-        threads: args.resources.threads(),
-        ..Options::default()
-    };
 
     let subject = Subject::default();
     let replicate = async {
         let replica = Replica::start(config, cluster).await?;
+        let options = args.resources.for_queries(&args.dir, args.disk_limit)?;
         if replica.catalog().tables().all(|table| !table.replicated) {
             tracing::warn!("no table matches --tables yet");
         }

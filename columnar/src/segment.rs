@@ -131,6 +131,12 @@ impl Segment {
         unended.saturating_sub(self.marked_rows()) as u64
     }
 
+    /// The same for a part of it, whose marks are not counted apart.
+    pub fn live_rows_in(&self, range: &HandleRange) -> u64 {
+        let unended = self.runs().map(|run| run.rows_in(range)).map(|(rows, ended)| (rows - ended) as u64);
+        self.live_rows().min(unended.sum())
+    }
+
     /// Finds and folds in the marks that are pending. Other callers wait rather than repeat the work.
     pub fn settle(&self) -> Result<Arc<Settled>> {
         let mut settled = self.settled.lock();

@@ -22,6 +22,8 @@ pub(crate) struct ColumnStats {
     /// Rows without a value, the absent ones included.
     pub nulls: u64,
     pub absent: u64,
+    /// No fewer than the distinct values of a column of integers: how often one differs from that before it.
+    pub changes: u64,
     /// Some string is not valid UTF-8.
     pub not_utf8: bool,
     /// Some string ends in a space.
@@ -40,6 +42,10 @@ impl ColumnStats {
             bounds: bounds(&column.values),
             nulls,
             absent,
+            changes: match column.values.as_primitive_opt::<Int64Type>() {
+                Some(integers) => 1 + integers.values().windows(2).filter(|pair| pair[0] != pair[1]).count(),
+                None => column.values.len(),
+            } as u64,
             not_utf8: column.values.as_binary_opt().is_some_and(|strings| !is_utf8(strings)),
             padded: column
                 .values
@@ -79,6 +85,7 @@ impl ColumnStats {
         }
         self.nulls += other.nulls;
         self.absent += other.absent;
+        self.changes += other.changes;
         self.not_utf8 |= other.not_utf8;
         self.padded |= other.padded;
     }

@@ -1,6 +1,7 @@
 //! Runs statements against a replica, on threads of its own so that scans cannot starve the network.
 
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -33,6 +34,9 @@ pub struct Options {
     pub read_engine: ReadEngine,
     /// The bytes that the sorts, joins and aggregates of all queries may hold together.
     pub memory_limit: usize,
+    /// Where they put what does not fit, and the most bytes of it. Without one, that is the system's place for
+    /// temporary files.
+    pub spill: Option<(PathBuf, u64)>,
     /// The threads that run queries.
     pub threads: usize,
 }
@@ -44,6 +48,7 @@ impl Default for Options {
             default_database: "test".into(),
             read_engine: ReadEngine::Replica,
             memory_limit: 2 << 30,
+            spill: None,
             threads,
         }
     }
@@ -90,7 +95,7 @@ impl Engine {
     /// Starts the engine's threads.
     pub fn new(replica: Replica, options: Options) -> Result<Self, Error> {
         let threads = options.threads.max(1);
-        let planner = Planner::new(threads, options.memory_limit)?;
+        let planner = Planner::new(threads, options.memory_limit, options.spill.clone())?;
         let runtime = Builder::new_multi_thread()
             .worker_threads(threads)
             .thread_name("query")

@@ -1,7 +1,7 @@
 //! SQL over the replica: DataFusion behind Arrow Flight SQL.
 //!
 //! ```text
-//! flight ─ text ─▶ sql ─ query ─▶ engine ─▶ plan ─▶ table ─ gated views ─▶ scan, fuse
+//! flight ─ text ─▶ sql ─ query ─▶ engine ─▶ plan ─▶ table ─ gated views ─▶ scan, fuse, stage
 //!                   └─ anything else ─▶ the session, or the Writer
 //! ```
 //!
@@ -22,6 +22,7 @@ pub mod rows;
 mod scan;
 mod session;
 mod sql;
+mod stage;
 mod system;
 mod table;
 #[cfg(test)]

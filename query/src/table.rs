@@ -33,7 +33,7 @@ use tideline_columnar::{HandleRange, TableId};
 use tideline_learner::{ReadError, Replica, Snapshot, Table};
 
 use crate::rows::{self, Columns, Rows};
-use crate::scan::{Filter, KeyRange, ScanExec, ScanInput};
+use crate::scan::{Filter, Holding, KeyRange, ScanExec, ScanInput};
 use crate::system::{self, SystemTable};
 use crate::{Error, ReadEngine, Settings};
 
@@ -151,15 +151,17 @@ impl Request {
     }
 }
 
-/// What the filters say of an integer primary key that is the handle.
+/// What the filters say of an integer that is the handle, or its start.
 fn key_range(table: &TableInfo, columns: &Columns, filters: &[Filter]) -> Result<Option<KeyRange>, Error> {
-    let HandleKind::Int(key) = table.handle_kind().map_err(Error::unsupported)? else {
-        return Ok(None);
+    let (key, holding) = match table.handle_kind().map_err(Error::unsupported)? {
+        HandleKind::Int(key) => (key, Holding::Whole),
+        HandleKind::Common(keys) if keys[0].field_type.is_integer() => (keys[0], Holding::First),
+        HandleKind::Common(_) | HandleKind::Hidden => return Ok(None),
     };
     let position = columns.reads.iter().position(|read| read.id.0 == key.id);
     Ok(position.map(|position| {
         let predicates = filters.iter().filter_map(|filter| filter.exact.as_ref());
-        KeyRange::new(position, key.stored_type().is_unsigned_integer(), predicates)
+        KeyRange::new(position, (holding, key.stored_type().is_unsigned_integer()), predicates)
     }))
 }
 

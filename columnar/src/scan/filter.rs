@@ -37,6 +37,10 @@ impl Predicate {
             Predicate::In { column, values: set, negated } => {
                 narrow(*column)?.test(mask, *negated, |values, mask| values.retain_in(set, mask));
             }
+            Predicate::Among { column, keys } => narrow(*column)?.test(mask, false, |values, mask| {
+                let NarrowValues::Integers(frame) = values else { unreachable!("integers have a frame") };
+                keys.retain(frame, mask);
+            }),
             Predicate::Like { column, pattern, negated } => {
                 narrow(*column)?.test(mask, *negated, |values, mask| {
                     values.retain_strings(mask, |strings, mask| pattern.retain(strings, mask));
@@ -208,7 +212,7 @@ impl Offsets {
             } else if max < TABLE_ENTRIES {
                 let mut table = vec![false; max as usize + 1];
                 wanted.iter().for_each(|offset| table[*offset as usize] = true);
-                mask.retain(offsets, |offset| table[offset.as_usize()]);
+                mask.retain_by_lookup(offsets, |offset| table[offset.as_usize()].into());
             } else {
                 mask.retain_rows(|row| wanted.binary_search(&(offsets[row].as_usize() as u64)).is_ok());
             }

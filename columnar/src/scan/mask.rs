@@ -91,6 +91,11 @@ impl Mask {
         retain_pairs(&mut self.words, values, values, |value, _| passes(value));
     }
 
+    /// Keeps the rows for whose value `lookup` has its lowest bit set. It must not branch, and cannot be vectorised.
+    pub fn retain_by_lookup<T: Copy>(&mut self, values: &[T], lookup: impl Fn(T) -> u64) {
+        retain_by_lookup(&mut self.words, values, lookup);
+    }
+
     /// As [`Mask::retain`], for a test of two columns.
     pub fn retain_pairs<T: Copy>(&mut self, left: &[T], right: &[T], passes: impl Fn(T, T) -> bool) {
         retain_pairs(&mut self.words, left, right, passes);
@@ -149,6 +154,30 @@ fn retain_pairs<T: Copy>(words: &mut [u64], left: &[T], right: &[T], passes: imp
     }
     for (bit, (a, b)) in left_rest.iter().zip(right_rest).enumerate() {
         words[left.len()] &= !(u64::from(!passes(*a, *b)) << bit);
+    }
+}
+
+#[multiversion(targets("x86_64+avx2+popcnt+bmi1+bmi2"))]
+fn retain_by_lookup<T: Copy>(words: &mut [u64], values: &[T], lookup: impl Fn(T) -> u64) {
+    /// With more rows of a word selected, it is quicker to look up all of them than to find those.
+    const FEW_ROWS: u32 = 28;
+    for (word, values) in words.iter_mut().zip(values.chunks(WORD)) {
+        let (mut left, mut passed) = (*word, 0);
+        match values.as_array::<WORD>() {
+            Some(values) if left.count_ones() > FEW_ROWS => {
+                for (row, value) in values.iter().enumerate() {
+                    passed |= (lookup(*value) & 1) << row;
+                }
+            }
+            _ => {
+                while left != 0 {
+                    let row = left.trailing_zeros();
+                    passed |= (lookup(values[row as usize]) & 1) << row;
+                    left &= left - 1;
+                }
+            }
+        }
+        *word &= passed;
     }
 }
 

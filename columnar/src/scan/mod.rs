@@ -13,6 +13,7 @@
 //! may prune it or pass it whole, and what is left of the filter runs on its narrow columns.
 
 mod filter;
+mod key_set;
 mod like;
 pub(crate) mod mask;
 pub(crate) mod narrow;
@@ -31,6 +32,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tideline_safets::Timestamp;
 
+pub use self::key_set::{KeySet, bounds};
 pub use self::like::Pattern;
 use self::mask::Mask;
 pub use self::narrow::{Frame, Narrow, NarrowValues, Offsets, Strings};
@@ -199,6 +201,8 @@ impl Scan {
                 Verdict::All => {}
             }
         }
+
+        undecided.sort_by_key(|predicate| predicate.cost());
 
         let mut mask = visible()?;
         let masked_rows = match &mask {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 
+use super::key_set::KeySet;
 use super::like::Pattern;
 use super::read::Reader;
 use crate::stats::ColumnStats;
@@ -36,6 +37,13 @@ pub enum Predicate {
         values: ValueSet,
         /// `NOT IN`.
         negated: bool,
+    },
+    /// The set has the value's bit, on a column of integers, dates or times.
+    Among {
+        /// The column's position.
+        column: usize,
+        /// The set.
+        keys: Arc<KeySet>,
     },
     /// `IS NULL` or `IS NOT NULL`.
     IsNull {
@@ -183,6 +191,7 @@ impl Predicate {
         let suits = match self {
             Predicate::Range { column, low, high } => holds(column, [limit(low), limit(high)]),
             Predicate::In { column, values, .. } => holds(column, [values.0.first(), values.0.last()]),
+            Predicate::Among { column, .. } => readers.get(*column).is_some_and(|it| it.stored.is_integer()),
             Predicate::IsNull { column, .. } => shown(column).is_some(),
             Predicate::Like { column, .. } | Predicate::Test { column, .. } => {
                 shown(column) == Some(&DataType::Utf8View)
@@ -211,6 +220,10 @@ impl Predicate {
             }),
             Predicate::In { column, values, negated } => Verdict::on(&stats[*column], |min, max| {
                 Verdict::of(values.between(min, max).is_empty(), min == max).negated_if(*negated)
+            }),
+            Predicate::Among { column, keys } => Verdict::on(&stats[*column], |min, max| match (min, max) {
+                (Value::Integer(min), Value::Integer(max)) => Verdict::of(!keys.touches(*min, *max), false),
+                _ => Verdict::Unknown,
             }),
             Predicate::IsNull { column, negated } => {
                 let stats = &stats[*column];
@@ -243,8 +256,18 @@ impl Predicate {
         }
     }
 
-    /// Rewrites a conjunction to run faster: a column's two bounds become one pass, and patterns,
-    /// which cost the most, go last.
+    /// Orders predicates by what they take for a row: those that vectorise, then lookups, then patterns.
+    pub(super) fn cost(&self) -> u8 {
+        match self {
+            Predicate::Range { .. } | Predicate::In { .. } | Predicate::IsNull { .. } => 0,
+            Predicate::Columns { .. } => 1,
+            Predicate::Among { .. } => 2,
+            Predicate::Like { .. } | Predicate::Test { .. } => 3,
+            Predicate::All(parts) | Predicate::Any(parts) => parts.iter().map(Self::cost).max().unwrap_or(0),
+        }
+    }
+
+    /// Rewrites a conjunction so that a column's two bounds take one pass.
     pub(super) fn arrange(filter: Vec<Predicate>) -> Vec<Predicate> {
         let mut arranged: Vec<Predicate> = Vec::with_capacity(filter.len());
         for predicate in filter {
@@ -252,8 +275,6 @@ impl Predicate {
                 arranged.push(predicate);
             }
         }
-        arranged
-            .sort_by_key(|predicate| matches!(predicate, Predicate::Like { .. } | Predicate::Test { .. }));
         arranged
     }
 

@@ -4,9 +4,10 @@ use std::borrow::Cow;
 
 use super::read::Reader;
 use super::{ColumnRead, Scan, ScanSpec};
+use crate::segment::Segment;
 use crate::stats::ColumnStats;
 use crate::table::Moment;
-use crate::{Result, Value};
+use crate::{HandleRange, Result, Value};
 
 /// Everything applied to a table before [`Store::view`](crate::Store::view) was called, and nothing
 /// after. It keeps the files that it needs, and is cheap to clone.
@@ -32,6 +33,8 @@ pub struct ColumnStatistics {
     pub bounds: Option<(Value, Value)>,
     /// No scan sees more NULLs than this.
     pub nulls: u64,
+    /// An estimate from above of the distinct values, which is close if equal ones lie side by side.
+    pub changes: u64,
     /// Some stored string may end in a space. It says nothing of a translated column.
     pub padded: bool,
 }
@@ -42,19 +45,28 @@ impl View {
         Scan::new(self.moment.clone(), spec)
     }
 
-    /// Adds up summaries that are kept for each file, reading only footers, and those only once.
-    pub fn statistics(&self, columns: &[ColumnRead]) -> Result<Statistics> {
-        let segments = self.moment.as_ref().map(Moment::segments).transpose()?.unwrap_or_default();
-        let describe = |read: &ColumnRead| {
-            let reader = Reader::new(read.clone())?;
-            let mut total = ColumnStats::default();
-            for run in segments.iter().flat_map(|segment| segment.runs()) {
-                total.add(&run.index()?.total(read.id));
+    /// Describes the packs that overlap `range`. It adds up summaries, reading only footers, and those only once.
+    pub fn statistics(&self, columns: &[ColumnRead], range: &HandleRange) -> Result<Statistics> {
+        let all = self.moment.as_ref().map(Moment::segments).transpose()?.unwrap_or_default();
+        let segments = &all[Segment::overlapping(&all, range)];
+        let mut totals = vec![ColumnStats::default(); columns.len()];
+        for run in segments.iter().flat_map(|segment| segment.runs()) {
+            let (index, is_whole) = (run.index()?, range.covers(&run.summary.first, &run.summary.last));
+            for (total, read) in totals.iter_mut().zip(columns) {
+                match is_whole {
+                    true => total.add(&index.total(read.id)),
+                    false => {
+                        index.overlapping(range).for_each(|number| total.add(&index.stats(number, read.id)))
+                    }
+                }
             }
-            let total = reader.shown_stats(Cow::Owned(total)).into_owned();
-            Ok(ColumnStatistics { bounds: total.bounds, nulls: total.nulls, padded: total.padded })
+        }
+        let describe = |(read, total): (&ColumnRead, _)| {
+            let ColumnStats { bounds, nulls, changes, padded, .. } =
+                Reader::new(read.clone())?.shown_stats(Cow::Owned(total)).into_owned();
+            Ok(ColumnStatistics { bounds, nulls, changes, padded })
         };
-        let columns = columns.iter().map(describe).collect::<Result<_>>()?;
-        Ok(Statistics { rows: segments.iter().map(|segment| segment.live_rows()).sum(), columns })
+        let columns = columns.iter().zip(totals).map(describe).collect::<Result<_>>()?;
+        Ok(Statistics { rows: segments.iter().map(|segment| segment.live_rows_in(range)).sum(), columns })
     }
 }

@@ -116,7 +116,9 @@ pub fn check_random_query(
     };
     let mut expected = Vec::from_iter(model.visible(read_ts, &range).into_iter().map(show));
     let columns = Vec::from_iter(fills.iter().enumerate().map(|(column, fill)| read(column, fill.as_ref())));
-    for (column, statistics) in view.statistics(&columns).unwrap().columns.iter().enumerate() {
+    for (column, statistics) in
+        view.statistics(&columns, &tideline_columnar::HandleRange::all()).unwrap().columns.iter().enumerate()
+    {
         let is_inside =
             |value: &Value| statistics.bounds.as_ref().is_some_and(|(min, max)| (min..=max).contains(&value));
         assert!(

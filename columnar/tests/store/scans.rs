@@ -65,7 +65,7 @@ fn rows_applied_one_at_a_time_end_up_in_few_packs() {
     let harness = Harness::with_packs_of(1024);
     for number in 0..1000 {
         harness.apply(numbers(number..number + 1, 1));
-        harness.store.view(TABLE).statistics(&[]).unwrap();
+        harness.store.view(TABLE).statistics(&[], &HandleRange::all()).unwrap();
     }
     let (rows, metrics) = harness.scan(&spec(INTEGER, 1)).unwrap();
     assert_eq!(rows.len(), 1000);

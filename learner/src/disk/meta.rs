@@ -62,7 +62,9 @@ fn open_whole(dir: &Path) -> Result<sled::Db> {
     let db = loop {
         match sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).flush_every_ms(None).open() {
             // No system call fails with this kind, which is how `sled` says that the lock is held.
-            Err(sled::Error::Io(error)) if error.kind() == ErrorKind::Other && began.elapsed() < LOCK_WAIT => {
+            Err(sled::Error::Io(error))
+                if error.kind() == ErrorKind::Other && began.elapsed() < LOCK_WAIT =>
+            {
                 std::thread::sleep(LOCK_POLL);
             }
             opened => break opened.map_err(failure)?,

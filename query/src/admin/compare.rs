@@ -82,7 +82,7 @@ impl Comparer {
 
     /// About how many rows the view has.
     pub(super) fn estimate(&self, view: &View) -> Result<u64, Error> {
-        Ok(view.statistics(&[]).map_err(|error| self.columns.explain(error))?.rows)
+        Ok(view.statistics(&[], &HandleRange::all()).map_err(|error| self.columns.explain(error))?.rows)
     }
 
     /// Tells `found` of each difference. `page` has all of the row store's rows in `range`, in order.

@@ -87,6 +87,10 @@ impl FusedAggregateExec {
         &self.scan
     }
 
+    pub(crate) fn estimated_groups(&self) -> usize {
+        self.estimated_groups
+    }
+
     fn new(plain: &Arc<dyn ExecutionPlan>) -> Result<Option<Self>> {
         let Some(partial) =
             plain.downcast_ref::<AggregateExec>().filter(|it| *it.mode() == AggregateMode::Partial)

@@ -7,6 +7,7 @@
 mod passes;
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -93,7 +94,11 @@ pub(crate) struct Planner {
 }
 
 impl Planner {
-    pub(crate) fn new(threads: usize, memory_limit: usize) -> Result<Self, Error> {
+    pub(crate) fn new(
+        threads: usize,
+        memory_limit: usize,
+        spill: Option<(PathBuf, u64)>,
+    ) -> Result<Self, Error> {
         let mut config = SessionConfig::new().with_target_partitions(threads);
         let options = config.options_mut();
         // The scans of a join wait at the gate together, and so share one round.
@@ -102,10 +107,14 @@ impl Planner {
         options.optimizer.enable_round_robin_repartition = false;
         // Fusion serves `min` and `max` better than a bound that moves.
         options.optimizer.enable_aggregate_dynamic_filter_pushdown = false;
-        let pool = Arc::new(GreedyMemoryPool::new(memory_limit));
+        let mut runtime =
+            RuntimeEnvBuilder::new().with_memory_pool(Arc::new(GreedyMemoryPool::new(memory_limit)));
+        if let Some((dir, most_bytes)) = spill {
+            runtime = runtime.with_temp_file_path(dir).with_max_temp_directory_size(most_bytes);
+        }
         let mut state = SessionStateBuilder::new()
             .with_config(config)
-            .with_runtime_env(RuntimeEnvBuilder::new().with_memory_pool(pool).build_arc()?)
+            .with_runtime_env(runtime.build_arc()?)
             .with_physical_optimizer_rules(vec![Arc::new(PhysicalPasses::new())])
             .build();
         state.mark_start_execution();

@@ -26,6 +26,7 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use crate::Error;
 use crate::fuse::{self, FusedAggregateExec};
 use crate::scan::ScanExec;
+use crate::stage::{self, StageExec};
 use crate::table::is_subquery;
 
 const SIMPLIFIER: &str = "simplify_expressions";
@@ -115,7 +116,7 @@ fn is_logical_chain(plan: &LogicalPlan) -> Result<bool> {
     Ok(!branches)
 }
 
-/// Fuses aggregates into scans, and then runs those of DataFusion's passes that can still help.
+/// Fuses aggregates into scans and makes stages, and then runs those of DataFusion's passes that can still help.
 #[derive(Debug)]
 pub(super) struct PhysicalPasses(PhysicalOptimizer);
 
@@ -131,7 +132,7 @@ impl PhysicalOptimizerRule for PhysicalPasses {
         plan: Arc<dyn ExecutionPlan>,
         options: &ConfigOptions,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let mut plan = fuse::fuse_aggregates(plan)?;
+        let mut plan = stage::make_stages(fuse::fuse_aggregates(plan)?)?;
         if is_settled(&plan) {
             return Ok(plan);
         }
@@ -180,6 +181,7 @@ fn is_link(plan: &Arc<dyn ExecutionPlan>) -> bool {
 fn is_physical_chain(plan: &Arc<dyn ExecutionPlan>) -> bool {
     match plan.children()[..] {
         [] => true,
+        _ if plan.is::<StageExec>() => plan.children().into_iter().all(is_physical_chain),
         [child] => (is_link(plan) || plan.is::<AggregateExec>()) && is_physical_chain(child),
         _ => false,
     }

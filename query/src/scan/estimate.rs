@@ -1,4 +1,4 @@
-//! Guesses at a scan's output, for choosing the build side of joins. None is exact, so none answers a query.
+//! Guesses at a scan's output, for choosing the order of joins. None is exact, so none answers a query.
 
 use arrow::datatypes::{DataType, Schema, TimeUnit, i256};
 use datafusion::common::stats::Precision;
@@ -19,6 +19,8 @@ pub(super) struct Contents {
     pub(super) rows: u64,
     /// The bounds of each column of integers, dates or decimals.
     spans: Vec<Option<Span>>,
+    /// About how many values each column has.
+    pub(super) distinct: Vec<f64>,
 }
 
 impl Contents {
@@ -30,7 +32,13 @@ impl Contents {
             });
             bounds.reduce(Span::hull)
         };
-        Self { rows: views.iter().map(|view| view.rows).sum(), spans: (0..columns).map(span).collect() }
+        let (rows, spans) =
+            (views.iter().map(|view| view.rows).sum(), Vec::from_iter((0..columns).map(span)));
+        let distinct = |(column, span): (usize, &Option<Span>)| {
+            let changes: u64 = views.iter().map(|view| view.columns[column].changes).sum();
+            span.map_or(u128::MAX, Span::count).min(changes.min(rows).into()).max(1) as f64
+        };
+        Self { rows, distinct: spans.iter().enumerate().map(distinct).collect(), spans }
     }
 
     /// Takes values to be evenly spread, and columns to be independent.
@@ -42,7 +50,7 @@ impl Contents {
                 let bound =
                     |value| scalar(field.data_type(), value).map_or(Precision::Absent, Precision::Inexact);
                 (column.min_value, column.max_value) = (bound(span.low), bound(span.high));
-                column.distinct_count = Precision::Inexact(span.count().min(self.rows.into()) as usize);
+                column.distinct_count = Precision::Inexact(self.distinct[position] as usize);
             }
             column
         };
@@ -75,7 +83,10 @@ impl Contents {
                 self.share_of_all(std::slice::from_ref(predicate))
             }
             Predicate::Range { low, high, .. } if low == high => MATCH_SHARE,
-            Predicate::Range { .. } | Predicate::Columns { .. } | Predicate::Test { .. } => COMPARISON_SHARE,
+            Predicate::Range { .. }
+            | Predicate::Among { .. }
+            | Predicate::Columns { .. }
+            | Predicate::Test { .. } => COMPARISON_SHARE,
             Predicate::In { column, values, negated } => {
                 let each = self.spans[*column].map_or(MATCH_SHARE, |span| 1.0 / span.count() as f64);
                 unless(negated, (each * values.values().len() as f64).min(1.0 - MATCH_SHARE))

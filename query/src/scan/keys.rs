@@ -2,6 +2,7 @@
 
 use std::ops::Bound;
 
+use tideline_codec::datum::Datum;
 use tideline_codec::key::int_handle;
 use tideline_columnar::HandleRange;
 use tideline_columnar::scan::{Predicate, Value};
@@ -58,28 +59,62 @@ impl Span {
     }
 }
 
-/// The values that an integer primary key can have in a passing row.
+/// How a handle holds an integer column.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Holding {
+    /// It is nothing else.
+    Whole,
+    /// It starts with the column's sortable datum.
+    First,
+}
+
+/// The values that the integer at the start of a clustered key can have in a passing row.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct KeyRange(Span);
+pub(crate) struct KeyRange {
+    span: Span,
+    holding: Holding,
+    unsigned: bool,
+}
 
 impl KeyRange {
     pub(crate) fn new<'a>(
         position: usize,
-        unsigned: bool,
+        (holding, unsigned): (Holding, bool),
         filter: impl Iterator<Item = &'a Predicate>,
     ) -> Self {
         let (low, high) = if unsigned { (0, u64::MAX.into()) } else { (i64::MIN.into(), i64::MAX.into()) };
-        Self(filter.fold(Span { low, high }, |span, predicate| span.passing(position, predicate)))
+        let span = filter.fold(Span { low, high }, |span, predicate| span.passing(position, predicate));
+        Self { span, holding, unsigned }
     }
 
     /// The most rows that one partition of the table has in the range.
     pub(super) fn most_rows(self) -> u64 {
-        self.0.count().try_into().unwrap_or(u64::MAX)
+        self.span.count().try_into().ok().filter(|_| self.holding == Holding::Whole).unwrap_or(u64::MAX)
+    }
+
+    pub(crate) fn handles(self) -> Vec<HandleRange> {
+        if self.holding == Holding::Whole {
+            return self.whole_handles();
+        }
+        // `None` if no key of the type lies at or beyond `outside`.
+        let bound = |key: i128, outside: i128| {
+            let datum = match self.unsigned {
+                true => u64::try_from(outside).ok().map(|_| Datum::Uint(key as u64)),
+                false => i64::try_from(outside).ok().map(|_| Datum::Int(key as i64)),
+            };
+            let mut bytes = Vec::new();
+            datum?.put_sortable(&mut bytes);
+            Some(bytes)
+        };
+        let Span { low, high } = self.span;
+        let range =
+            || HandleRange { start: bound(low, low - 1).unwrap_or_default(), end: bound(high + 1, high + 1) };
+        Vec::from_iter((low <= high).then(range))
     }
 
     /// An unsigned key is stored as the `i64` with the same bits, so those from 2^63 up sort first, and one
     /// range of keys may be two of handles.
-    pub(crate) fn handles(self) -> Vec<HandleRange> {
+    fn whole_handles(self) -> Vec<HandleRange> {
         let lower = Span { low: i64::MIN.into(), high: i64::MAX.into() };
         let upper = Span { low: lower.high + 1, high: u64::MAX.into() };
         let range = |Span { low, high }| HandleRange {
@@ -88,7 +123,7 @@ impl KeyRange {
         };
         [lower, upper]
             .into_iter()
-            .map(|half| half.meet(self.0))
+            .map(|half| half.meet(self.span))
             .filter(|span| span.count() > 0)
             .map(range)
             .collect()
@@ -104,7 +139,9 @@ mod tests {
     #[test]
     fn handles_hold_exactly_the_keys_in_range() {
         let signed = [i64::MIN, i64::MIN + 1, -1, 0, 1, i64::MAX - 1, i64::MAX];
-        for unsigned in [false, true] {
+        for (holding, unsigned) in
+            [Holding::Whole, Holding::First].into_iter().flat_map(|it| [(it, false), (it, true)])
+        {
             let keys = signed.map(|key| if unsigned { i128::from(key as u64) } else { key.into() });
             for (low, high) in keys.iter().flat_map(|low| keys.iter().map(move |high| (*low, *high))) {
                 let filter = [
@@ -112,9 +149,14 @@ mod tests {
                     Predicate::compare(0, Comparison::LtEq, Value::Integer(high)),
                     Predicate::compare(1, Comparison::Eq, Value::Integer(7)),
                 ];
-                let ranges = KeyRange::new(0, unsigned, filter.iter()).handles();
+                let ranges = KeyRange::new(0, (holding, unsigned), filter.iter()).handles();
                 for key in keys {
-                    let handle = int_handle(key as i64).to_vec();
+                    let mut handle = int_handle(key as i64).to_vec();
+                    if holding == Holding::First {
+                        let first = if unsigned { Datum::Uint(key as u64) } else { Datum::Int(key as i64) };
+                        handle.clear();
+                        [first, Datum::Int(7)].iter().for_each(|datum| datum.put_sortable(&mut handle));
+                    }
                     let holds = |range: &&HandleRange| {
                         range.start <= handle && range.end.as_ref().is_none_or(|end| handle < *end)
                     };

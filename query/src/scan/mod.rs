@@ -1,7 +1,7 @@
 //! The scan operator: the visible, passing rows of a table's views, widened to Arrow.
 //!
-//! Its partitions share one [`Cursor`], so they finish together however uneven the packs are. A top-k's or a
-//! join's current bounds join the filter before each pack, so rows that can no longer matter are not widened.
+//! Its partitions share one [`Cursor`], so they finish together however uneven the packs are. A join's keys and a
+//! top-k's current bound join the filter before each pack, so rows that can no longer matter are not widened.
 
 mod collated;
 mod cursor;
@@ -30,28 +30,40 @@ use datafusion::physical_plan::filter_pushdown::{
     ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation,
 };
 use datafusion::physical_plan::metrics::{
-    BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet, RecordOutput,
+    BaselineMetrics, Count, ExecutionPlanMetricsSet, Metric, MetricValue, MetricsSet, RecordOutput,
 };
 use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
 use futures::{StreamExt, stream};
-use tideline_columnar::scan::{Pack, Predicate};
+use parking_lot::Mutex;
+use tideline_columnar::scan::{KeySet, Pack, Predicate};
 
 pub(crate) use self::cursor::{Cursor, ScanInput};
 use self::estimate::Contents;
 pub(crate) use self::estimate::scalar;
 pub(crate) use self::filter::Filter;
-pub(crate) use self::keys::KeyRange;
+pub(crate) use self::keys::{Holding, KeyRange};
 use crate::Error;
 use crate::rows::Columns;
+use crate::stage::Estimate;
 
 /// A scan of fewer rows than this is not worth a second thread.
-const SMALL_SCAN_ROWS: u64 = 1 << 14;
+const SMALL_SCAN_ROWS: u64 = 1 << 15;
 /// The first batch of a scan under a dynamic filter. Each later one may be [`BATCH_GROWTH`] times longer, so
 /// that a top-k has a bound by which to reject most of its first pack cheaply.
 const FIRST_BATCH_ROWS: usize = 128;
 const BATCH_GROWTH: usize = 8;
+/// Keys that are a greater share of a column's values would cost more to test than they save.
+const MAX_KEY_SHARE: f64 = 0.75;
+
+/// The keys that a join wants in a column.
+struct Restriction {
+    column: usize,
+    keys: Arc<KeySet>,
+    /// Of the rows, that are expected to pass.
+    share: f64,
+}
 
 #[derive(Clone)]
 pub(crate) struct ScanExec {
@@ -59,6 +71,9 @@ pub(crate) struct ScanExec {
     cursor: Arc<Cursor>,
     filters: Arc<[Filter]>,
     dynamic: Vec<Arc<dyn PhysicalExpr>>,
+    /// At most one for each column, and the narrowest first.
+    restrictions: Arc<Mutex<Vec<Restriction>>>,
+    contents: Arc<Contents>,
     fetch: Option<usize>,
     is_small: bool,
     /// For each column that is read, whether a value may end in a space.
@@ -81,7 +96,7 @@ impl ScanExec {
         let predicates: Vec<_> =
             filters.iter().map(|filter| filter.exact.clone().expect("it is exact")).collect();
         let schema = Arc::new(columns.schema.project(&Vec::from_iter(0..width))?);
-        let views = input.views.iter().map(|(view, _)| view.statistics(&columns.reads));
+        let views = input.views.iter().map(|(view, range)| view.statistics(&columns.reads, range));
         let views = views.collect::<Result<Vec<_>, _>>().map_err(|error| columns.explain(error))?;
         let contents = Contents::new(columns.reads.len(), &views);
         let is_small = contents.rows.min(keys.map_or(u64::MAX, KeyRange::most_rows)) < SMALL_SCAN_ROWS;
@@ -96,6 +111,8 @@ impl ScanExec {
             fetch: None,
             is_small,
             statistics: Arc::new(contents.passing(&predicates, &schema)),
+            restrictions: Arc::default(),
+            contents: Arc::new(contents),
             properties: properties(schema, partitions),
             metrics: ExecutionPlanMetricsSet::new(),
         })
@@ -108,6 +125,28 @@ impl ScanExec {
 
     pub(crate) fn is_small(&self) -> bool {
         self.is_small
+    }
+
+    pub(crate) fn estimate(&self) -> Estimate {
+        let passing = self.statistics.num_rows.get_value().copied().unwrap_or_default();
+        let share: f64 = self.restrictions.lock().iter().map(|restriction| restriction.share).product();
+        Estimate {
+            rows: passing.min(self.fetch.unwrap_or(passing)) as f64 * share,
+            whole: self.contents.rows.max(1) as f64,
+            grouped: 0.0,
+            distinct: self.contents.distinct[..self.schema().fields().len()].to_vec(),
+        }
+    }
+
+    /// Lets the partitions that have not started drop rows whose value in `column` is not among `keys`.
+    pub(crate) fn restrict(&self, column: usize, keys: &Arc<KeySet>, share: f64) {
+        let mut all = self.restrictions.lock();
+        let is_narrower = all.iter().all(|old| old.column != column || keys.count() < old.keys.count());
+        if is_narrower && keys.count() as f64 <= MAX_KEY_SHARE * self.contents.distinct[column] {
+            all.retain(|old| old.column != column);
+            all.push(Restriction { column, keys: keys.clone(), share: share.min(1.0) });
+            all.sort_by(|left, right| left.share.total_cmp(&right.share));
+        }
     }
 
     /// Its table's name with that of each column that it reads in which a value may end in a space.
@@ -146,7 +185,7 @@ pub(crate) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProper
 /// The batches of one partition.
 struct Batches {
     scan: ScanExec,
-    /// The dynamic filters as of `generation`.
+    /// The dynamic filters as of `generation`, and then the restrictions.
     bounds: Vec<Predicate>,
     generation: Option<u64>,
     /// What is left of the last pack.
@@ -158,10 +197,12 @@ struct Batches {
 
 impl Batches {
     fn next_pack(&mut self) -> Result<Option<RecordBatch>, Error> {
-        let ScanExec { dynamic, cursor, .. } = &self.scan;
+        let ScanExec { dynamic, cursor, restrictions, .. } = &self.scan;
         let generation = Some(dynamic.iter().map(snapshot_generation).fold(0, u64::wrapping_add));
         if std::mem::replace(&mut self.generation, generation) != generation {
             self.bounds = dynamic.iter().map(|expr| filter::loose(expr, &cursor.columns().schema)).collect();
+            let among = |it: &Restriction| Predicate::Among { column: it.column, keys: it.keys.clone() };
+            self.bounds.extend(restrictions.lock().iter().map(among));
         }
         cursor.pull(&self.bounds)?.map(|pack| self.scan.widen(&pack)).transpose()
     }
@@ -256,7 +297,11 @@ impl ExecutionPlan for ScanExec {
     }
 
     fn metrics(&self) -> Option<MetricsSet> {
-        Some(self.cursor.metrics(&self.metrics))
+        let mut metrics = self.cursor.metrics(&self.metrics);
+        let count = Count::new();
+        count.add(self.restrictions.lock().len());
+        metrics.push(Arc::new(Metric::new(MetricValue::Count { name: "key_sets".into(), count }, None)));
+        Some(metrics)
     }
 
     fn statistics_from_inputs(&self, _: &[Arc<Statistics>], _: &StatisticsArgs) -> Result<Arc<Statistics>> {

@@ -105,7 +105,7 @@ impl Fixture {
         let files = Arc::new(MemoryFiles::default());
         let store = Store::open(files.clone(), [], Config::default()).unwrap();
         Self {
-            planner: Planner::new(2, memory_limit).unwrap(),
+            planner: Planner::new(2, memory_limit, None).unwrap(),
             session: Session::new("test"),
             source: Ungated { store: Arc::new(store), asked: Arc::default() },
             tables: Vec::new(),

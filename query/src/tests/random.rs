@@ -1,4 +1,4 @@
-//! Seeded random tables and queries. Whatever the scan and the fused aggregate do, the answer must be that of
+//! Seeded random tables and queries. Whatever the scan, the fused aggregate and the stages do, the answer must be that of
 //! DataFusion's own operators, running the same logical plan over the visible rows.
 
 use std::collections::BTreeMap;
@@ -21,6 +21,7 @@ use crate::rows;
 use crate::sql::Statement;
 
 const TABLE: i64 = 7;
+const AMPLE: usize = 1 << 30;
 const WORDS: [&str; 6] = ["air ", "air", "rail", "mail", "rég air", "a string too long to be inlined"];
 const NUMBERS: [&str; 6] = ["tiny", "small", "big", "huge", "price", "wide"];
 
@@ -206,14 +207,93 @@ fn row_query(rng: &mut StdRng) -> String {
     }
 }
 
+/// Some rows of the table, few enough to be joined on a column with one value.
+fn side(rng: &mut StdRng, alias: &str) -> String {
+    let rows = format!(
+        "from t where id % 16 < {} and ({} or id % 3 = 0)",
+        rng.random_range(1..4),
+        condition(rng, 1)
+    );
+    match rng.random_range(0..8) {
+        0 => format!("(select * {rows} order by id limit 40) {alias}"),
+        1 => format!("(select * {rows} union all select * from t where id < 9) {alias}"),
+        2 => {
+            let others =
+                "min(id) id, max(big) big, min(huge) huge, max(price) price, min(day) day, min(word) word";
+            format!("(select tiny, small, {others} {rows} group by small, tiny) {alias}")
+        }
+        _ => format!("(select * {rows}) {alias}"),
+    }
+}
+
+fn on(rng: &mut StdRng, a: &str, b: &str) -> String {
+    let key = |rng: &mut StdRng| match rng.random_range(0..4) {
+        0 => format!("{a}.id = {b}.id"),
+        1 => {
+            format!("{a}.{} = {b}.{}", pick(rng, &["id", "small", "big"]), pick(rng, &["id", "tiny", "big"]))
+        }
+        _ => {
+            format!("{a}.{0} = {b}.{0}", pick(rng, &["tiny", "small", "big", "huge", "price", "day", "word"]))
+        }
+    };
+    match rng.random_range(0..6) {
+        0 | 1 => format!("{} and {}", key(rng), key(rng)),
+        2 => format!("{} and {a}.small {} {b}.id", key(rng), pick(rng, &["<", "<>"])),
+        _ => key(rng),
+    }
+}
+
+fn join_query(rng: &mut StdRng) -> String {
+    let (a, b, ab) = (side(rng, "a"), side(rng, "b"), on(rng, "a", "b"));
+    let (not, totals) =
+        (pick(rng, &["", "not"]), "count(*), sum(a.id), sum(b.id), sum(a.id * b.id), max(b.word)");
+    let join = |rng: &mut StdRng| pick(rng, &["join", "join", "left join", "right join"]);
+    let (first, second, partner) = (join(rng), join(rng), pick(rng, &["a", "b"]));
+    match rng.random_range(0..6) {
+        0 => format!("select a.id, a.word from {a} where {not} exists (select 1 from {b} where {ab})"),
+        1 => {
+            format!("select a.id from {a} where a.id % 5 = 0 or {not} exists (select 1 from {b} where {ab})")
+        }
+        2 => format!("select a.day, {totals} from {a} {first} {b} on {ab} group by a.day"),
+        _ => {
+            let (few, extra) = (condition(rng, 1), on(rng, "c", partner));
+            let c = format!("(select * from t where id between 0 and 30 and ({few} or id % 2 = 0)) c");
+            format!("select {totals}, sum(c.id) from {a} {first} {b} on {ab} {second} {c} on {extra}")
+        }
+    }
+}
+
+fn group_query(rng: &mut StdRng) -> String {
+    let count = rng.random_range(1..3);
+    let all = ["id", "id div 3", "-id", "id * 1000003", "small", "big", "huge", "day", "word", "wide"];
+    let keys = Vec::from_iter(all.choose_multiple(rng, count).copied()).join(", ");
+    let totals =
+        pick(rng, &["count(*), sum(price)", "max(word), count(small)", "count(distinct tiny)", "min(id)"]);
+    format!("select {keys}, {totals} from t {} group by {keys}", filter(rng))
+}
+
+/// Holds more than the memory that the tests give it.
+fn large_query(rng: &mut StdRng) -> String {
+    let (on, totals) =
+        (pick(rng, &["a.id = b.id", "a.id = b.id and a.word = b.word"]), "count(*), sum(a.id)");
+    match rng.random_range(0..5) {
+        0 => format!("select id * {}, max(word), sum(wide) from t group by 1", pick(rng, &["1", "-7001"])),
+        1 => format!("select {totals}, max(a.word) from t a where not exists (select 1 from t b where {on})"),
+        kind => {
+            let join = ["join", "left join", "right join"][kind - 2];
+            format!("select {totals}, max(a.wide), min(b.word), sum(b.wide) from t a {join} t b on {on}")
+        }
+    }
+}
+
 /// Runs random queries on a random table, and returns those that had an answer.
 async fn compare(
     seed: u64,
-    most_rows: usize,
+    (most_rows, memory_limit): (usize, usize),
     queries: usize,
     query: fn(&mut StdRng) -> String,
 ) -> Vec<Outcome> {
-    let (mut rng, mut fixture) = (StdRng::seed_from_u64(seed), Fixture::new(1 << 30));
+    let (mut rng, mut fixture) = (StdRng::seed_from_u64(seed), Fixture::new(memory_limit));
     fixture.create(table());
     let stock = SessionContext::new_with_config(SessionConfig::new().with_target_partitions(1)).state();
     let visible = fill(&mut rng, &fixture, &table(), most_rows);
@@ -269,7 +349,9 @@ fn seeds() -> std::ops::Range<u64> {
 async fn fused_aggregates_equal_datafusions() {
     let (mut folded, mut widened, mut mixed) = (0, 0, 0);
     for seed in seeds() {
-        for outcome in compare(seed, if seed % 10 == 9 { 9000 } else { 1100 }, 25, aggregate_query).await {
+        for outcome in
+            compare(seed, (if seed % 10 == 9 { 9000 } else { 1100 }, AMPLE), 25, aggregate_query).await
+        {
             let packs = (outcome.metric("packs_folded"), outcome.metric("packs_widened"));
             (folded, widened) = (folded + packs.0, widened + packs.1);
             mixed += usize::from(packs.0 > 0 && packs.1 > 0);
@@ -285,10 +367,58 @@ async fn fused_aggregates_equal_datafusions() {
 async fn filters_limits_and_dynamic_bounds_keep_datafusions_rows() {
     let (mut filtered, mut pruned) = (0, 0);
     for seed in seeds() {
-        for outcome in compare(seed, if seed % 10 == 9 { 9000 } else { 300 }, 20, row_query).await {
+        for outcome in compare(seed, (if seed % 10 == 9 { 9000 } else { 300 }, AMPLE), 20, row_query).await {
             filtered += outcome.metric("packs_filtered");
             pruned += outcome.metric("packs_pruned");
         }
     }
     assert!(filtered > 50 && pruned > 20, "{filtered} packs filtered, {pruned} pruned");
+}
+
+/// Fails unless each counter is above zero in some of the outcomes.
+fn assert_ran(outcomes: &[Outcome], counters: &[&str]) {
+    for counter in counters {
+        assert!(outcomes.iter().any(|outcome| outcome.metric(counter) > 0), "no query had {counter}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn joins_equal_datafusions() {
+    let mut outcomes = Vec::new();
+    for seed in seeds() {
+        outcomes.extend(compare(seed, (300, AMPLE), 25, join_query).await);
+    }
+    assert_ran(&outcomes, &["rows_held", "key_sets", "sides_swapped"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn groups_equal_datafusions() {
+    let mut outcomes = Vec::new();
+    for seed in seeds() {
+        outcomes
+            .extend(compare(seed, (if seed % 5 == 4 { 9000 } else { 300 }, AMPLE), 10, group_query).await);
+    }
+    assert_ran(&outcomes, &["window_parts", "hashed_parts"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn joins_and_groups_that_outgrow_memory_go_to_disk() {
+    let mut outcomes = Vec::new();
+    for seed in seeds().step_by(4) {
+        outcomes.extend(compare(seed, (6000, 400 << 10), 8, large_query).await);
+    }
+    assert_ran(&outcomes, &["joins_dealt", "groups_dealt_to_disk"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn keys_that_never_repeat_skip_the_first_table() {
+    let (mut fixture, rows) = (Fixture::new(AMPLE), 400_000);
+    fixture.create(table());
+    let keys = Vec::from_iter(0..rows);
+    fixture.commit(TABLE, 10, &keys, false, &[Arc::new(Int64Array::from(keys.clone()))]);
+    let groups = "select count(*) n, max(id) m from t group by id % 390000 * 1000003";
+    let outcome =
+        fixture.run(&format!("select count(*), sum(n * n), min(m) from ({groups}) g")).await.unwrap();
+    assert_eq!(outcome.rows, ["390000,420000,10000"]);
+    assert_ran(&[outcome], &["tables_skipped"]);
 }

@@ -192,16 +192,17 @@ async fn a_filter_on_the_key_narrows_what_the_gate_is_asked() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_top_k_and_a_join_bound_the_rows_that_are_widened() {
     let fixture = fixture(1 << 30);
-    for (sql, rows) in [
-        ("SELECT total, note FROM orders ORDER BY total DESC LIMIT 1", "39999,note 1"),
+    for (sql, rows, sign) in [
+        ("SELECT total, note FROM orders ORDER BY total DESC LIMIT 1", "39999,note 1", "dynamic_filters="),
         (
             "SELECT sum(b.id) FROM orders a JOIN orders b ON a.total = b.total WHERE a.id IN (5, 6, 7, 8)",
             "26",
+            "key_sets=1",
         ),
     ] {
         assert_eq!(fixture.run(sql).await.unwrap().rows, [rows]);
         let explained = fixture.run(&format!("EXPLAIN ANALYZE {sql}")).await.unwrap();
-        assert!(explained.rows[0].contains("dynamic_filters="), "{}", explained.rows[0]);
+        assert!(explained.rows[0].contains(sign), "{}", explained.rows[0]);
         let mut scan = &explained.plan;
         while let Some(probe) = scan.children().pop() {
             scan = probe;
@@ -221,12 +222,10 @@ async fn a_huge_join_lets_other_tasks_run() {
 }
 
 #[tokio::test]
-async fn a_query_past_the_memory_limit_fails() {
-    let error = fixture(1 << 16)
-        .run("SELECT count(*) FROM orders a JOIN orders b ON a.total = b.id")
-        .await
-        .err()
-        .unwrap();
+async fn a_join_fails_only_if_the_rows_of_one_key_outgrow_memory() {
+    let (fixture, sql) = (fixture(1 << 16), "SELECT count(*) FROM orders a JOIN orders b ON a.total");
+    assert_eq!(fixture.run(&format!("{sql} = b.id")).await.unwrap().rows, [ROWS.to_string()]);
+    let error = fixture.run(&format!("{sql} * 0 = b.id * 0")).await.err().unwrap();
     assert_eq!(error.kind, ErrorKind::Exhausted, "{error}");
 }
 
