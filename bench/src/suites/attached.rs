@@ -19,7 +19,12 @@ pub struct Cluster<'a> {
 
 impl<'a> Cluster<'a> {
     pub async fn start(tideline: &'a Path) -> Result<Self> {
-        let mut writer = Server::playground(tideline, &["--empty", "--replicas", "0"])?;
+        Self::with(tideline, &["--empty"]).await
+    }
+
+    /// Starts the playground with these arguments.
+    pub async fn with(tideline: &'a Path, args: &[&str]) -> Result<Self> {
+        let mut writer = Server::playground(tideline, &[args, &["--replicas", "0"]].concat())?;
         writer.ready(PATIENCE).await?;
         Ok(Self { writer, tideline, dir: tempfile::tempdir()? })
     }
