@@ -10,12 +10,14 @@ use itertools::Itertools;
 use tideline_safets::Timestamp;
 
 use crate::context::Context;
+use crate::key::OwnedKey;
+use crate::merge::Merge;
 use crate::run::Run;
 use crate::run::writer::{RunLimit, RunWriter, SEGMENT_BYTES};
 use crate::search::gallop;
 use crate::segment::{Layer, Segment};
 use crate::table::Compacted;
-use crate::versions::{OwnedKey, Types};
+use crate::versions::Types;
 use crate::{ColumnId, HandleRange, Result, Versions};
 
 /// Stable data is rewritten once deltas, or versions that can be dropped, are one part in this many.
@@ -110,9 +112,11 @@ impl Need {
         let mut collector = Collector { oldest, forgets_deletes, last: None };
         let mut cursors: Vec<Cursor> =
             runs.iter().map(|run| Cursor::new(run, &source.range)).try_collect()?;
-        while let Some(mut batch) = next_batch(&mut cursors)? {
-            batch.columns.retain(|column| !forgotten.contains(&column.id));
-            writer.push(collector.survivors(&batch)?)?;
+        while let Some(mut batches) = next_batches(&mut cursors)? {
+            for batch in &mut batches {
+                batch.columns.retain(|column| !forgotten.contains(&column.id));
+            }
+            writer.push(collector.survivors(&Merge::new(&batches)?)?)?;
         }
 
         // Whatever can be done for the next scan is done now, on this thread.
@@ -166,13 +170,12 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// All versions up to the first place where a cursor's pack ends, unsorted, older layers first.
-fn next_batch(cursors: &mut [Cursor]) -> Result<Option<Versions>> {
+/// All versions up to the first place where a cursor's pack ends, older layers first.
+fn next_batches(cursors: &mut [Cursor]) -> Result<Option<Vec<Versions>>> {
     cursors.iter_mut().try_for_each(Cursor::refill)?;
     let ends = cursors.iter().filter_map(|cursor| cursor.rest.as_ref().map(Versions::last_key));
     let Some(bound) = ends.min_by(|left, right| left.key().cmp(&right.key())) else { return Ok(None) };
-    Versions::concat(&cursors.iter_mut().filter_map(|cursor| cursor.take_through(&bound)).collect_vec())
-        .map(Some)
+    Ok(Some(cursors.iter_mut().filter_map(|cursor| cursor.take_through(&bound)).collect()))
 }
 
 /// Drops the versions that no read at or above `oldest` can see.
@@ -184,8 +187,8 @@ struct Collector {
 }
 
 impl Collector {
-    fn survivors(&mut self, batch: &Versions) -> Result<Versions> {
-        let sorted = batch.sorted_rows();
+    fn survivors(&mut self, merge: &Merge) -> Result<Versions> {
+        let (batch, sorted) = (&merge.keys, merge.sorted_rows());
         let rows = || sorted.iter().map(|row| *row as usize);
         let survives = |(row, end_ts): &(usize, Option<Timestamp>)| {
             let is_spent =
@@ -195,6 +198,6 @@ impl Collector {
         let ends = batch.superseded_at(rows(), self.last.as_ref());
         let survivors = rows().zip(ends).filter(survives).map(|(row, _)| row as u32).collect_vec();
         self.last = rows().next_back().map(|row| batch.slice(row..row + 1).last_key());
-        batch.take(&survivors)
+        merge.take(&survivors)
     }
 }

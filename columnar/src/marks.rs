@@ -20,9 +20,9 @@ use tideline_safets::Timestamp;
 use crate::cache::Weigh;
 use crate::context::Context;
 use crate::files::owned::{Extent, FORMAT, FileId, NewFile, OwnedFile};
+use crate::key::{Handle, Key};
 use crate::run::{KeyColumn, Run};
 use crate::search::gallop;
-use crate::versions::Key;
 use crate::{HandleRange, Result};
 
 pub(crate) const EXTENSION: &str = "marks";
@@ -69,9 +69,10 @@ impl Keys {
         Ok(Keys { handles: run.handles(number)?, begin_ts })
     }
 
+    #[inline]
     fn get(&self, row: usize) -> Key<'_> {
         (
-            self.handles.value(row),
+            Handle(self.handles.value(row)),
             Reverse(Timestamp(self.begin_ts.as_ref().map_or(0, |begin_ts| begin_ts.value(row)))),
         )
     }
@@ -122,7 +123,7 @@ impl Marks {
         let packs = &other.index()?.packs;
         let (info, before) = (&packs[number], number.checked_sub(1).map(|number| packs[number].last.key()));
         let (first, last) = (probe.keys.handles.value(rows.start), probe.keys.handles.value(rows.end - 1));
-        let follows_on = before.is_some_and(|(handle, _)| handle == first);
+        let follows_on = before.is_some_and(|(handle, _)| handle.0 == first);
         if !follows_on && (last < &info.first[..] || first > &info.last.handle[..]) {
             return Ok(());
         }

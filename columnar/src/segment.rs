@@ -16,6 +16,7 @@ use tideline_safets::Timestamp;
 use crate::cache::Part;
 use crate::context::Context;
 use crate::marks::{Mark, MarkFile, Marks, PackId};
+use crate::merge::Merge;
 use crate::run::Run;
 use crate::scan::mask::Mask;
 use crate::{HandleRange, Result, Versions};
@@ -223,7 +224,7 @@ impl Segment {
             Some(new) if batches.is_empty() => new,
             new => {
                 batches.extend(new);
-                let all = Versions::concat(&batches)?;
+                let all = Merge::new(&batches)?;
                 all.take(&all.sorted_rows())?
             }
         };

@@ -12,6 +12,7 @@ use itertools::Itertools;
 use parking_lot::Mutex;
 
 use crate::context::Context;
+use crate::merge::Merge;
 use crate::segment::{Layer, Segment};
 use crate::versions::Types;
 use crate::{HandleRange, Result, Versions};
@@ -186,7 +187,7 @@ impl Table {
 
     fn changed(&self, segments: &Segments, change: &Change) -> Result<Segments> {
         Ok(match change {
-            Change::Apply { batches, .. } => self.appended(segments, &Versions::concat(batches)?)?,
+            Change::Apply { batches, .. } => self.appended(segments, &Merge::new(batches)?)?,
             Change::Replace { range, with } => replaced(segments, range, with),
             Change::Close(range) => {
                 let positions = Segment::overlapping(segments, range);
@@ -201,12 +202,12 @@ impl Table {
         })
     }
 
-    fn appended(&self, segments: &Segments, versions: &Versions) -> Result<Segments> {
+    fn appended(&self, segments: &Segments, versions: &Merge) -> Result<Segments> {
         let mut segments = segments.to_vec();
         let sorted = versions.sorted_rows();
         let mut rest = &sorted[..];
         while let Some(first) = rest.first() {
-            let handle = |row: &u32| versions.handles.value(*row as usize);
+            let handle = |row: &u32| versions.keys.handles.value(*row as usize);
             let position = segments.partition_point(|segment| !segment.range.ends_after(handle(first)));
             let segment = &mut segments[position];
             let rows;

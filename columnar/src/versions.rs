@@ -1,19 +1,20 @@
-//! Batches of row versions, and the order in which runs keep them: by handle, then newest first.
+//! Batches of row versions.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BooleanArray, UInt32Array, new_null_array};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BooleanArray, new_null_array};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::{concat, take};
+use arrow::compute::concat;
 use arrow::datatypes::{DataType, Decimal128Type, Decimal256Type};
 use arrow::error::ArrowError;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use tideline_safets::Timestamp;
 
+use crate::key::{Handle, Key, OwnedKey};
 use crate::{Error, Result};
 
 /// A column's id. Its stored type never changes.
@@ -48,22 +49,6 @@ pub struct Versions {
     pub deleted: BooleanBuffer,
     /// The values. A column that is left out is absent from every row.
     pub columns: Vec<Column>,
-}
-
-/// What identifies a version, ordered as runs are.
-pub(crate) type Key<'a> = (&'a [u8], Reverse<Timestamp>);
-
-/// A [`Key`] that owns its handle.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct OwnedKey {
-    pub handle: Vec<u8>,
-    pub commit_ts: Timestamp,
-}
-
-impl OwnedKey {
-    pub fn key(&self) -> Key<'_> {
-        (&self.handle, Reverse(self.commit_ts))
-    }
 }
 
 /// The stored type of each column.
@@ -155,8 +140,9 @@ impl Versions {
         found.cloned().unwrap_or_else(|| Column::missing(id, stored, self.len()))
     }
 
+    #[inline]
     pub(crate) fn key(&self, row: usize) -> Key<'_> {
-        (self.handles.value(row), Reverse(self.commit_ts[row]))
+        (Handle(self.handles.value(row)), Reverse(self.commit_ts[row]))
     }
 
     /// The key of the last version, of which there must be one.
@@ -184,14 +170,6 @@ impl Versions {
     pub(crate) fn memory_bytes(&self) -> usize {
         let columns: usize = self.columns.iter().map(|column| column.values.get_array_memory_size()).sum();
         self.handles.get_array_memory_size() + size_of_val(&self.commit_ts[..]) + columns
-    }
-
-    /// The rows in the order of a run. Of repeats, only the first given is kept.
-    pub(crate) fn sorted_rows(&self) -> Vec<u32> {
-        let mut rows = Vec::from_iter(0..self.len() as u32);
-        rows.sort_by_key(|row| self.key(*row as usize));
-        rows.dedup_by_key(|row| self.key(*row as usize));
-        rows
     }
 
     /// For each of these rows, in run order, when the version before it superseded it. `before` is
@@ -226,21 +204,15 @@ impl Versions {
         }
     }
 
-    pub(crate) fn take(&self, rows: &[u32]) -> Result<Versions> {
-        let indices = UInt32Array::from(rows.to_vec());
-        let commit_ts = rows.iter().map(|row| self.commit_ts[*row as usize]).collect();
-        Versions::combine(std::slice::from_ref(self), commit_ts, |arrays| take(arrays[0], &indices, None))
-    }
-
     /// Joins at least one batch, with all the columns that any has.
     pub(crate) fn concat(batches: &[Versions]) -> Result<Versions> {
-        let commit_ts = batches.iter().flat_map(|batch| &batch.commit_ts).copied().collect();
-        Versions::combine(batches, commit_ts, concat)
+        let commit_ts = batches.iter().map(|batch| &batch.commit_ts[..]).collect_vec().concat();
+        Versions::combine(&batches.iter().collect_vec(), commit_ts, concat)
     }
 
     /// Applies an Arrow kernel to each field of `batches`.
-    fn combine(
-        batches: &[Versions],
+    pub(crate) fn combine(
+        batches: &[&Versions],
         commit_ts: Vec<Timestamp>,
         kernel: impl Fn(&[&dyn Array]) -> Result<ArrayRef, ArrowError>,
     ) -> Result<Versions> {

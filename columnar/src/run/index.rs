@@ -11,8 +11,9 @@ use tideline_safets::Timestamp;
 
 use super::KeyColumn;
 use crate::files::owned::FileId;
+use crate::key::OwnedKey;
 use crate::stats::ColumnStats;
-use crate::versions::{OwnedKey, Types};
+use crate::versions::Types;
 use crate::{ColumnId, Config, HandleRange, Versions};
 
 /// About what the two bounds of a string column take, beside the rest of its statistics.

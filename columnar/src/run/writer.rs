@@ -7,7 +7,8 @@ use super::index::{Index, PackData, PackInfo};
 use super::parquet::ParquetWriter;
 use crate::context::Context;
 use crate::files::owned::FileId;
-use crate::versions::{OwnedKey, Types};
+use crate::key::OwnedKey;
+use crate::versions::Types;
 use crate::{Error, Result, TableId, Versions};
 
 /// A segment of wide rows is split at about this size, uncompressed.
