@@ -1,11 +1,12 @@
-//! TPC-H rows for the peers to load, from the generator that the playground uses.
+//! Parquet files for the peers. TPC-H's rows come from the generator that the playground uses.
 
 use std::fs::File;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
-use arrow::array::RecordBatchReader;
+use anyhow::{Context, Result, bail, ensure};
+use arrow::array::{RecordBatch, RecordBatchReader};
 use parquet::arrow::ArrowWriter;
+use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 use tpchgen::generators as tpch;
 use tpchgen_arrow as batches;
@@ -15,10 +16,21 @@ use crate::setup::Setup;
 pub const TABLES: [&str; 8] =
     ["region", "nation", "supplier", "customer", "part", "partsupp", "orders", "lineitem"];
 
-/// Writes a table as Parquet, and returns the file's path.
-pub fn generate(setup: &Setup, table: &str) -> Result<PathBuf> {
-    eprintln!("Generating {table} for the peers");
-    let sf = setup.scale_factor;
+#[derive(clap::Args)]
+pub struct Scale {
+    /// The TPC-H scale factor
+    #[arg(long, default_value_t = 1.0, value_parser = parse_scale)]
+    pub sf: f64,
+}
+
+fn parse_scale(text: &str) -> Result<f64> {
+    let sf: f64 = text.parse()?;
+    ensure!(sf > 0.0 && sf.is_finite(), "it must be a positive number");
+    Ok(sf)
+}
+
+/// Writes a table of TPC-H, and returns the file's path.
+pub fn generate(setup: &Setup, sf: f64, table: &str) -> Result<PathBuf> {
     let rows: Box<dyn RecordBatchReader> = match table {
         "region" => Box::new(batches::RegionArrow::new(tpch::RegionGenerator::new(sf, 1, 1))),
         "nation" => Box::new(batches::NationArrow::new(tpch::NationGenerator::new(sf, 1, 1))),
@@ -30,13 +42,18 @@ pub fn generate(setup: &Setup, table: &str) -> Result<PathBuf> {
         "lineitem" => Box::new(batches::LineItemArrow::new(tpch::LineItemGenerator::new(sf, 1, 1))),
         _ => bail!("TPC-H has no table {table}"),
     };
-    let path = setup.scratch.path().join(format!("{table}.parquet"));
-    // The file is read once, so it is written the quickest way.
-    let properties = WriterProperties::builder().set_dictionary_enabled(false).build();
-    let mut writer = ArrowWriter::try_new(File::create(&path)?, rows.schema(), Some(properties))?;
-    for batch in rows {
-        writer.write(&batch?)?;
-    }
+    write(setup, table, rows.map(|batch| batch.expect("the generator cannot fail")))
+}
+
+/// Writes at least one batch, and returns the file's path. DataFusion queries the file as it is, so it has
+/// dictionaries, statistics and the codec that is quickest to read.
+pub fn write(setup: &Setup, table: &str, batches: impl Iterator<Item = RecordBatch>) -> Result<PathBuf> {
+    eprintln!("Generating {table} for the peers");
+    let (path, mut batches) = (setup.scratch.path().join(format!("{table}.parquet")), batches.peekable());
+    let schema = batches.peek().context("the table is empty")?.schema();
+    let properties = WriterProperties::builder().set_compression(Compression::LZ4_RAW).build();
+    let mut writer = ArrowWriter::try_new(File::create(&path)?, schema, Some(properties))?;
+    batches.try_for_each(|batch| writer.write(&batch))?;
     writer.close()?;
     Ok(path)
 }

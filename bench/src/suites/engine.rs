@@ -1,17 +1,83 @@
-//! How a query is timed, and Tideline as an engine to time.
+//! How a query is timed, and the options of the suites that time queries.
 
-use std::time::{Duration, Instant};
+use std::collections::HashMap;
+use std::num::NonZeroUsize;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tideline_bench::answer::Answer;
-use tideline_bench::server::Server;
-use tideline_bench::session::Session;
 
-use crate::setup::Setup;
+use crate::peer::Kind;
+use crate::report::Output;
 
 /// Untimed runs of each query, which fill the engine's caches.
 const WARM_UP_RUNS: usize = 2;
-const LOAD_TIMEOUT: Duration = Duration::from_secs(3600);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Timed runs of each query, after the warm-up; the median is reported
+    #[arg(long, default_value = "11")]
+    pub runs: NonZeroUsize,
+
+    /// The peers to run, such as duckdb-file,datafusion-parquet, or none [default: all of the suite's]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    peers: Vec<String>,
+
+    /// The queries to run, such as Q1,Q6 [default: all]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    only: Vec<String>,
+
+    /// Time nothing: load Tideline, print its addresses, write out the queries, and wait this long or for a signal
+    #[arg(long, value_name = "SECONDS")]
+    pub stay: Option<u64>,
+
+    #[command(flatten)]
+    pub output: Output,
+}
+
+impl Options {
+    /// Those of a suite's peers that were asked for.
+    pub fn peers(&self, all: &[Kind]) -> Result<Vec<Kind>> {
+        if self.peers == ["none"] {
+            Ok(Vec::new())
+        } else {
+            choose(all.to_vec(), &self.peers, |kind| kind.flag())
+        }
+    }
+
+    /// Those of a suite's queries that were asked for.
+    pub fn queries(&self, all: impl IntoIterator<Item = Query>) -> Result<Vec<Query>> {
+        choose(all.into_iter().collect(), &self.only, |query| query.name.clone())
+    }
+}
+
+fn choose<T>(mut all: Vec<T>, wanted: &[String], name: impl Fn(&T) -> String) -> Result<Vec<T>> {
+    let names: Vec<_> = all.iter().map(&name).collect();
+    for each in wanted {
+        ensure!(names.contains(each), "this suite has no {each:?}, only {}", names.join(", "));
+    }
+    all.retain(|each| wanted.is_empty() || wanted.contains(&name(each)));
+    Ok(all)
+}
+
+#[derive(Clone)]
+pub struct Query {
+    pub name: String,
+    pub sql: String,
+}
+
+impl Query {
+    pub fn new(name: impl Into<String>, sql: impl Into<String>) -> Self {
+        Self { name: name.into(), sql: sql.into() }
+    }
+
+    /// The same query in another dialect, where each pair is a piece of text and what stands for it there.
+    pub fn translate(&self, dialect: &[(&str, &str)]) -> Self {
+        Self::new(
+            &self.name,
+            dialect.iter().fold(self.sql.clone(), |sql, (ours, theirs)| sql.replace(ours, theirs)),
+        )
+    }
+}
 
 /// An answer, and how long it took to arrive whole.
 #[derive(serde::Deserialize)]
@@ -33,39 +99,38 @@ pub trait Engine {
             next.answer.check(&first.answer).with_context(|| format!("two runs of `{sql}` differ"))?;
             seconds.push(next.seconds);
         }
-        let timed = &mut seconds[WARM_UP_RUNS..];
-        timed.sort_by(f64::total_cmp);
-        Ok(Timed { answer: first.answer, seconds: (timed[(runs - 1) / 2] + timed[runs / 2]) / 2.0 })
+        Ok(Timed { answer: first.answer, seconds: median(&mut seconds[WARM_UP_RUNS..]) })
     }
 }
 
-/// A playground with TPC-H loaded and every setting at its default, seen from a Flight SQL client.
-pub struct Tideline {
-    pub server: Server,
-    pub session: Session,
-    /// From starting the process to the first answer from the replica.
-    pub load_seconds: f64,
+/// Of at least one value.
+pub fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
-impl Tideline {
-    pub const NAME: &str = "Tideline";
+/// One engine's outcome for each query, by name. A failure does not keep the next query from running.
+pub struct Measured {
+    pub engine: &'static str,
+    pub outcomes: HashMap<String, Result<Timed>>,
+}
 
-    pub async fn load(setup: &Setup) -> Result<Self> {
-        eprintln!("Loading {}", Self::NAME);
-        let start = Instant::now();
-        let mut server = Server::playground(&setup.tideline, &["--tpch", &setup.scale_factor.to_string()])?;
-        server.ready(LOAD_TIMEOUT).await?;
-        let mut session = server.session().await?;
-        session.integer("SELECT count(*) FROM lineitem").await?;
-        Ok(Self { server, session, load_seconds: start.elapsed().as_secs_f64() })
+impl Measured {
+    pub fn new(engine: &'static str) -> Self {
+        eprintln!("Timing {engine}");
+        Self { engine, outcomes: HashMap::new() }
     }
-}
 
-impl Engine for Tideline {
-    async fn query(&mut self, sql: &str) -> Result<Timed> {
-        let start = Instant::now();
-        let batches = self.session.batches(sql).await?;
-        let seconds = start.elapsed().as_secs_f64();
-        Ok(Timed { answer: Answer::from_batches(&batches)?, seconds })
+    pub async fn of(
+        name: &'static str,
+        engine: &mut impl Engine,
+        queries: &[Query],
+        runs: NonZeroUsize,
+    ) -> Self {
+        let mut measured = Self::new(name);
+        for query in queries {
+            measured.outcomes.insert(query.name.clone(), engine.measure(&query.sql, runs.get()).await);
+        }
+        measured
     }
 }

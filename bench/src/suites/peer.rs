@@ -1,15 +1,16 @@
-//! DuckDB and ClickHouse, each embedded in a Python process (`peer.py`) that times it from within.
+//! DuckDB, DataFusion and ClickHouse, each embedded in a Python process (`peer.py`) that times it from within.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
 use crate::engine::{Engine, Timed};
-use crate::setup::{SOURCES, Setup};
+use crate::report::Report;
+use crate::setup::{self, SOURCES, Setup};
 
 /// DuckDB compresses a database in a file but not one in memory. Neither is faster on every query, so both
 /// are timed.
@@ -17,6 +18,8 @@ use crate::setup::{SOURCES, Setup};
 pub enum Kind {
     DuckDbFile,
     DuckDbMemory,
+    DataFusionMemory,
+    DataFusionParquet,
     ClickHouse,
 }
 
@@ -25,8 +28,15 @@ impl Kind {
         match self {
             Self::DuckDbFile => "DuckDB file",
             Self::DuckDbMemory => "DuckDB memory",
+            Self::DataFusionMemory => "DataFusion memory",
+            Self::DataFusionParquet => "DataFusion Parquet",
             Self::ClickHouse => "ClickHouse",
         }
+    }
+
+    /// Its name on a command line.
+    pub fn flag(self) -> String {
+        self.name().to_lowercase().replace(' ', "-")
     }
 }
 
@@ -45,9 +55,9 @@ impl Peer {
         let database = tempfile::tempdir_in(&setup.scratch)?;
         let mut child = Command::new(&setup.python)
             .arg(Path::new(SOURCES).join("peer.py"))
-            .arg(kind.name().to_lowercase().replace(' ', "-"))
+            .arg(kind.flag())
             .arg(database.path())
-            .arg(setup.threads.to_string())
+            .arg(setup::threads().to_string())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .kill_on_drop(true)
@@ -57,9 +67,37 @@ impl Peer {
         Ok(Self { kind, child, statements, replies, _database: database })
     }
 
-    /// Copies a Parquet file into a new native table of DuckDB.
+    /// Starts a peer with a table for each Parquet file, and reports its version.
+    pub async fn with_tables(
+        setup: &Setup,
+        kind: Kind,
+        files: &[(&str, PathBuf)],
+        report: &mut Report,
+    ) -> Result<Self> {
+        let mut peer = Self::start(setup, kind)?;
+        for (table, file) in files {
+            peer.import(table, file).await?;
+        }
+        report.versions.insert(kind.name(), peer.version().await?);
+        Ok(peer)
+    }
+
+    /// Makes a table of a Parquet file. All but DataFusion on Parquet copy it into their own form.
     pub async fn import(&mut self, table: &str, file: &Path) -> Result<()> {
-        self.query(&format!("CREATE TABLE {table} AS FROM read_parquet({})", literal(file))).await.map(drop)
+        let file = literal(file);
+        let external = |name: &str| format!("CREATE EXTERNAL TABLE {name} STORED AS PARQUET LOCATION {file}");
+        let sql = match self.kind {
+            Kind::DuckDbFile | Kind::DuckDbMemory => {
+                format!("CREATE TABLE {table} AS FROM read_parquet({file})")
+            }
+            Kind::DataFusionMemory => {
+                self.query(&external(&format!("{table}_file"))).await?;
+                format!("CREATE TABLE {table} AS SELECT * FROM {table}_file")
+            }
+            Kind::DataFusionParquet => external(table),
+            Kind::ClickHouse => bail!("a table of ClickHouse needs a definition of its own"),
+        };
+        self.query(&sql).await.map(drop)
     }
 
     pub async fn version(&mut self) -> Result<String> {
@@ -79,7 +117,8 @@ impl Engine for Peer {
     async fn query(&mut self, sql: &str) -> Result<Timed> {
         self.statements.write_all(format!("{}\n", serde_json::to_string(sql)?).as_bytes()).await?;
         let reply = self.replies.next_line().await?;
-        Ok(serde_json::from_str(&reply.with_context(|| format!("{} failed on `{sql}`", self.kind.name()))?)?)
+        let reply = reply.with_context(|| format!("{} ended on `{sql}`", self.kind.name()))?;
+        serde_json::from_str::<Result<Timed, String>>(&reply)?.map_err(|error| anyhow!("`{sql}`: {error}"))
     }
 }
 

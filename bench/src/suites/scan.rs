@@ -6,15 +6,28 @@
 
 use std::ops::Range;
 use std::path::Path;
+use std::time::Instant;
 
 use anyhow::Result;
 use tideline_bench::tpch;
 
-use crate::data;
-use crate::engine::{Engine, Tideline};
+use crate::attached::Cluster;
+use crate::data::{self, Scale};
+use crate::engine::{Engine, Measured, Options, Query};
 use crate::peer::{self, Kind, Peer};
-use crate::report::{Measured, Report};
+use crate::replica::Replica;
+use crate::report::Report;
 use crate::setup::Setup;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    scale: Scale,
+    #[command(flatten)]
+    options: Options,
+}
+
+const PEERS: [Kind; 3] = [Kind::DuckDbFile, Kind::DuckDbMemory, Kind::ClickHouse];
 
 /// The buckets that each level updates, on top of the levels before it.
 const LEVELS: [Range<u32>; 3] = [0..0, 0..1, 1..10];
@@ -55,56 +68,60 @@ const CLICKHOUSE_TABLE: &str = "
         version UInt32
     ) ENGINE = ReplacingMergeTree(version) ORDER BY (l_orderkey, l_linenumber)";
 
-pub async fn run(setup: &Setup) -> Result<Report> {
-    let mut report = Report::new("scan", setup);
-    let q1 = tpch::query(1, setup.scale_factor);
-    let (names, queries): (Vec<_>, Vec<_>) = [("Q1", q1.as_str())].into_iter().chain(QUERIES).unzip();
+pub async fn run(Args { scale: Scale { sf }, options }: Args, setup: &Setup) -> Result<()> {
+    let mut report = Report::new("scan", format!("SF{sf}, medians of {} runs", options.runs));
+    let (peers, q1) = (options.peers(&PEERS)?, tpch::query(1, sf));
+    let queries = [("Q1", q1.as_str())].into_iter().chain(QUERIES).map(|(name, sql)| Query::new(name, sql));
+    let queries = options.queries(queries)?;
     let mut levels = LEVELS.map(|_| Vec::new());
 
-    let mut tideline = Tideline::load(setup).await?;
-    report.load_seconds = tideline.load_seconds;
-    let mut regions = Vec::new();
+    let start = Instant::now();
+    let cluster = Cluster::with(&setup.tideline, &["--tpch", &sf.to_string()]).await?;
+    let mut replica = Replica::attach(&cluster, start, &mut report).await?;
+    if let Some(seconds) = options.stay {
+        let updates = (0..LEVELS[2].end).map(|bucket| Query::new(format!("Update {bucket}"), update(bucket)));
+        return replica.stay(&cluster, "scan", &[queries, updates.collect()].concat(), seconds).await;
+    }
+    let mut writer = cluster.writer.session().await?;
     for (buckets, level) in LEVELS.into_iter().zip(&mut levels) {
         for bucket in buckets {
-            let rows = tideline.session.execute(&update(bucket)).await?;
-            eprintln!("Updated {rows} rows");
+            eprintln!("Updated {} rows", writer.execute(&update(bucket)).await?);
         }
-        level.push(Measured::of(Tideline::NAME, &mut tideline, &queries, setup).await?);
-        regions.push(tideline.session.table_status("lineitem", "regions").await?);
+        level.push(Measured::of(Replica::NAME, &mut replica, &queries, options.runs).await);
     }
-    tideline.server.stop().await?;
+    replica.report_footprint(&mut report).await?;
+    replica.server.stop().await?;
+    cluster.writer.stop().await?;
 
-    let rows = data::generate(setup, "lineitem")?;
-    for kind in [Kind::DuckDbFile, Kind::DuckDbMemory, Kind::ClickHouse] {
-        let mut peer = load(setup, kind, &rows).await?;
+    let rows = (!peers.is_empty()).then(|| data::generate(setup, sf, "lineitem")).transpose()?;
+    for (kind, rows) in peers.into_iter().zip(rows.iter().cycle()) {
+        let mut peer = load(setup, kind, rows).await?;
         report.versions.insert(kind.name(), peer.version().await?);
         for (buckets, level) in LEVELS.into_iter().zip(&mut levels) {
             for bucket in buckets {
                 peer.query(&if kind == Kind::ClickHouse { new_versions(bucket) } else { update(bucket) })
                     .await?;
             }
-            level.push(Measured::of(kind.name(), &mut peer, &queries, setup).await?);
+            level.push(Measured::of(kind.name(), &mut peer, &queries, options.runs).await);
         }
         peer.stop().await?;
     }
 
-    for ((buckets, level), regions) in LEVELS.iter().zip(&levels).zip(regions) {
-        report.add(&format!("{}% updated", buckets.end), regions, &names, level);
+    for (buckets, level) in LEVELS.iter().zip(&levels) {
+        report.compare(&format!("{}% updated", buckets.end), &queries, level);
     }
-    Ok(report)
+    report.publish(&options.output)
 }
 
 async fn load(setup: &Setup, kind: Kind, rows: &Path) -> Result<Peer> {
     let mut peer = Peer::start(setup, kind)?;
-    match kind {
-        Kind::DuckDbFile | Kind::DuckDbMemory => peer.import("lineitem", rows).await?,
-        Kind::ClickHouse => {
-            peer.query(CLICKHOUSE_TABLE).await?;
-            peer.query(&format!("INSERT INTO lineitem SELECT *, 0 FROM file({})", peer::literal(rows)))
-                .await?;
-            // As if every query said FINAL.
-            peer.query("SET final = 1").await?;
-        }
+    if kind == Kind::ClickHouse {
+        peer.query(CLICKHOUSE_TABLE).await?;
+        peer.query(&format!("INSERT INTO lineitem SELECT *, 0 FROM file({})", peer::literal(rows))).await?;
+        // As if every query said FINAL.
+        peer.query("SET final = 1").await?;
+    } else {
+        peer.import("lineitem", rows).await?;
     }
     Ok(peer)
 }

@@ -1,5 +1,6 @@
-//! What a suite needs before it starts: its settings, the executable, and Python with the peers.
+//! What a suite needs before it starts: the executable, and Python with the peers.
 
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -10,10 +11,6 @@ use tempfile::TempDir;
 pub const SOURCES: &str = env!("CARGO_MANIFEST_DIR");
 
 pub struct Setup {
-    pub scale_factor: f64,
-    pub runs: usize,
-    /// Tideline uses every core, and so do the peers.
-    pub threads: usize,
     pub tideline: PathBuf,
     pub python: PathBuf,
     /// Holds the generated rows and the peers' databases.
@@ -21,16 +18,18 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub fn prepare(scale_factor: f64, runs: usize, tideline: PathBuf) -> Result<Self> {
+    pub fn prepare(tideline: PathBuf) -> Result<Self> {
         Ok(Self {
-            scale_factor,
-            runs,
-            threads: std::thread::available_parallelism()?.get(),
             python: install_peers(&directory()?.join("venv"))?,
             tideline,
             scratch: tempfile::tempdir()?,
         })
     }
+}
+
+/// Tideline uses every core, and so do the peers.
+pub fn threads() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
 }
 
 /// The folder that keeps the virtual environment and the results between runs.
@@ -47,7 +46,7 @@ fn workspace() -> Result<&'static Path> {
 fn install_peers(venv: &Path) -> Result<PathBuf> {
     let python = venv.join("bin/python");
     if !venv.join("bin/pip").exists() {
-        eprintln!("Installing DuckDB and ClickHouse in {}", venv.display());
+        eprintln!("Installing the peers in {}", venv.display());
         output(Command::new("python3").args(["-m", "venv"]).arg(venv))?;
     }
     let install = ["-m", "pip", "install", "--disable-pip-version-check", "--requirement"];

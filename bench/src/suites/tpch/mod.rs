@@ -1,0 +1,161 @@
+//! The `tpch` suite: the 22 queries beside DuckDB and DataFusion.
+//!
+//! Its cases share one loaded row store and one data directory. Answers are checked against the peers' at any
+//! scale, and against the official ones at SF1.
+
+use std::num::NonZeroUsize;
+use std::time::Instant;
+
+use anyhow::Result;
+use tideline_bench::tpch::{self, QUERIES};
+
+use crate::attached::Cluster;
+use crate::data::{self, Scale};
+use crate::engine::{Engine, Measured, Options, Query};
+use crate::peer::{Kind, Peer};
+use crate::replica::{MIB, Replica};
+use crate::report::Report;
+use crate::setup::Setup;
+
+const PEERS: [Kind; 4] =
+    [Kind::DuckDbFile, Kind::DuckDbMemory, Kind::DataFusionMemory, Kind::DataFusionParquet];
+/// The shares of the data that count as a quarter, and how many limits are tried to get there.
+const QUARTER: std::ops::Range<f64> = 0.22..0.26;
+const MAX_LIMITS_TRIED: usize = 5;
+/// The least that `--memory-limit` takes.
+const MIN_LIMIT_MIB: f64 = 64.0;
+/// Such a run is slow, so a query gets no more timed runs than this.
+const MAX_QUARTER_RUNS: NonZeroUsize = NonZeroUsize::new(3).unwrap();
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    scale: Scale,
+
+    /// What to measure
+    #[arg(long, value_delimiter = ',', default_value = "warm,cold,quarter")]
+    cases: Vec<Case>,
+
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Case {
+    /// The queries with default settings
+    Warm,
+    /// Each query once, as the first after a restart
+    Cold,
+    /// The queries under a memory limit at which the cache holds a quarter of what they read
+    Quarter,
+}
+
+pub async fn run(Args { scale: Scale { sf }, cases, options }: Args, setup: &Setup) -> Result<()> {
+    let mut report = Report::new("tpch", format!("SF{sf}, medians of {} runs", options.runs));
+    let peers = options.peers(&PEERS)?;
+    let queries =
+        options.queries(QUERIES.map(|number| Query::new(format!("Q{number}"), tpch::query(number, sf))))?;
+
+    let start = Instant::now();
+    let cluster = Cluster::with(&setup.tideline, &["--tpch", &sf.to_string()]).await?;
+    let mut replica = Replica::attach(&cluster, start, &mut report).await?;
+    if let Some(seconds) = options.stay {
+        return replica.stay(&cluster, "tpch", &queries, seconds).await;
+    }
+    let mut ours = Vec::new();
+    if cases.contains(&Case::Warm) {
+        ours.push((
+            Case::Warm,
+            "Warm".to_owned(),
+            Measured::of(Replica::NAME, &mut replica, &queries, options.runs).await,
+        ));
+        replica.report_footprint(&mut report).await?;
+    }
+    replica.server.stop().await?;
+    if cases.contains(&Case::Cold) {
+        ours.push((Case::Cold, "The first run after a restart".to_owned(), cold(&cluster, &queries).await?));
+    }
+    if cases.contains(&Case::Quarter) {
+        let (title, mut replica) = with_quarter_cache(&cluster, &queries).await?;
+        let runs = options.runs.min(MAX_QUARTER_RUNS);
+        let measured = Measured::of(Replica::NAME, &mut replica, &queries, runs).await;
+        ours.push((Case::Quarter, format!("{title}, medians of {runs} runs"), measured));
+        replica.report_peak("Its peak under the memory limit", &mut report)?;
+        replica.server.stop().await?;
+    }
+    cluster.writer.stop().await?;
+
+    let tables = if peers.is_empty() { &[][..] } else { &data::TABLES };
+    let files = tables
+        .iter()
+        .map(|&table| Ok((table, data::generate(setup, sf, table)?)))
+        .collect::<Result<Vec<_>>>()?;
+    let mut theirs = Vec::new();
+    for kind in peers {
+        let mut peer = Peer::with_tables(setup, kind, &files, &mut report).await?;
+        theirs.push((kind, Measured::of(kind.name(), &mut peer, &queries, options.runs).await));
+        peer.stop().await?;
+    }
+
+    for (case, title, measured) in &ours {
+        if sf == 1.0 {
+            check_official(title, measured, &mut report);
+        }
+        // The other cases read files, so they stand beside the peers that do.
+        let beside = theirs.iter().filter(|(kind, _)| {
+            *case == Case::Warm || matches!(kind, Kind::DuckDbFile | Kind::DataFusionParquet)
+        });
+        report.compare(title, &queries, [measured].into_iter().chain(beside.map(|(_, peer)| peer)));
+    }
+    report.publish(&options.output)
+}
+
+async fn cold(cluster: &Cluster<'_>, queries: &[Query]) -> Result<Measured> {
+    let mut measured = Measured::new(Replica::NAME);
+    for query in queries {
+        let mut replica = Replica::start(cluster, &[]).await?;
+        measured.outcomes.insert(query.name.clone(), replica.query(&query.sql).await);
+        replica.server.stop().await?;
+    }
+    Ok(measured)
+}
+
+/// Starts a replica whose cache holds a quarter of what the queries put in an unlimited one, and describes it.
+/// The cache gets what other uses leave of the limit, so the limit is found by trying.
+async fn with_quarter_cache(cluster: &Cluster<'_>, queries: &[Query]) -> Result<(String, Replica)> {
+    let filled = async |args: &[&str]| {
+        let mut replica = Replica::start(cluster, args).await?;
+        for query in queries {
+            // A query that fails is reported when it is timed.
+            drop(replica.query(&query.sql).await);
+        }
+        anyhow::Ok((replica.cache_bytes().await? / MIB, replica))
+    };
+    let (data_mib, replica) = filled(&[]).await?;
+    replica.server.stop().await?;
+    let (mut limit_mib, mut tried) = (data_mib * 1.25, 0);
+    loop {
+        let limit = format!("{:.0}MiB", limit_mib.max(MIN_LIMIT_MIB));
+        let (cache_mib, replica) = filled(&["--memory-limit", &limit]).await?;
+        let share = cache_mib / data_mib;
+        tried += 1;
+        if QUARTER.contains(&share) || tried == MAX_LIMITS_TRIED || limit_mib <= MIN_LIMIT_MIB {
+            let title =
+                format!("A cache of {:.0}% of {data_mib:.0} MiB, by --memory-limit {limit}", share * 100.0);
+            return Ok((title, replica));
+        }
+        replica.server.stop().await?;
+        // The cache grows faster than the limit, so a full step would overshoot.
+        limit_mib *= (QUARTER.start.midpoint(QUARTER.end) / share).powf(0.7);
+    }
+}
+
+fn check_official(title: &str, measured: &Measured, report: &mut Report) {
+    for number in QUERIES {
+        if let Some(Ok(timed)) = measured.outcomes.get(&format!("Q{number}"))
+            && let Err(error) = tpch::check_official(number, &timed.answer)
+        {
+            report.differences.push(format!("{title}, Q{number}: against the official answer, {error}"));
+        }
+    }
+}
