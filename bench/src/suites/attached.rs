@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 use tideline_bench::server::{ANY_PORT, Server};
+use tideline_cluster::{Kv, Pd};
 
 /// The bound on every wait.
 pub const PATIENCE: Duration = Duration::from_secs(30 * 60);
@@ -31,10 +32,25 @@ impl<'a> Cluster<'a> {
 
     /// Starts the replica, and does not wait for it.
     pub async fn serve(&self, more: &[&str]) -> Result<Server> {
+        self.serve_at(ANY_PORT, "test.*", more).await
+    }
+
+    /// As [`Self::serve`], with its Raft address and its tables.
+    pub async fn serve_at(&self, addr: &str, tables: &str, more: &[&str]) -> Result<Server> {
         let (pd, dir) =
             (self.writer.pd_addr().await?, self.dir.path().to_str().context("a name is not UTF-8")?);
-        let args = ["--pd", &pd, "--dir", dir, "--tables", "test.*", "--addr", ANY_PORT];
+        let args = ["--pd", &pd, "--dir", dir, "--tables", tables, "--addr", addr];
         Server::serve(self.tideline, &[&args, more].concat())
+    }
+
+    /// The replica's data directory.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// A client of the row store.
+    pub async fn kv(&self) -> Result<Kv> {
+        Ok(Kv::new(Pd::connect(&[self.writer.pd_addr().await?]).await?))
     }
 }
 

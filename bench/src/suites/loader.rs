@@ -11,7 +11,7 @@ use arrow::compute::{CastOptions, cast_with_options};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use tideline_bench::server::Server;
-use tideline_cluster::{Kv, Pd, Route};
+use tideline_cluster::{Kv, Pd, Route, Routed};
 use tideline_codec::key::{self, meta};
 use tideline_codec::region;
 use tideline_codec::row::{HandleEncoder, RowEncoder, RowFormat};
@@ -75,10 +75,10 @@ impl Loader {
     pub async fn commit(&self, mut rows: &[Mutation]) -> Result<()> {
         while let Some(first) = rows.first() {
             let start_ts = self.kv.pd().timestamp().await?.get().0;
-            let send = |mut route: Route| {
+            let send = |mut route: Route, batch: &[Mutation]| {
                 let request = PrewriteRequest {
                     context: Some(route.context()),
-                    mutations: next_commit(rows, &route.region).to_vec(),
+                    mutations: batch.to_vec(),
                     primary_lock: first.key.clone(),
                     start_version: start_ts,
                     min_commit_ts: start_ts + 1,
@@ -88,13 +88,27 @@ impl Loader {
                 };
                 async move { route.client.kv_prewrite(request).await }
             };
-            let (reply, region) = self.kv.call(&first.key, send).await?;
+            let reply = send_batch(&self.kv, &mut rows, send).await?;
             ensure!(reply.errors.is_empty(), "a prewrite was refused: {:?}", reply.errors[0]);
             ensure!(reply.one_pc_commit_ts != 0, "the store did not commit in one phase");
-            rows = &rows[next_commit(rows, &region).len()..];
         }
         Ok(())
     }
+}
+
+/// Takes the first rows off `rows`, as many as fit a request to one region, and sends them.
+pub async fn send_batch<R: Routed, F: Future<Output = tonic::Result<tonic::Response<R>>>>(
+    kv: &Kv,
+    rows: &mut &[Mutation],
+    send: impl Fn(Route, &[Mutation]) -> F,
+) -> Result<R> {
+    let routed = |route: Route| {
+        let batch = next_commit(rows, &route.region);
+        send(route, batch)
+    };
+    let (reply, region) = kv.call(&rows.first().context("there is no row to send")?.key, routed).await?;
+    *rows = &rows[next_commit(rows, &region).len()..];
+    Ok(reply)
 }
 
 /// The first rows, as many as fit one commit to `region`.

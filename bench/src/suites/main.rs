@@ -3,13 +3,17 @@
 //! A suite with peers runs its engines one after another, each alone on the machine, so that no engine's
 //! background work slows another. All get the same rows, statements and threads, and their answers must agree.
 
+mod apply;
 mod attached;
 mod chart;
 mod clickbench;
+mod copy;
 mod data;
 mod engine;
 mod footprint;
 mod freshness;
+mod htap;
+mod leader;
 mod loader;
 mod memory;
 mod peer;
@@ -47,6 +51,12 @@ enum Suite {
     Tpch(tpch::Args),
     /// ClickBench's 43 query shapes on generated rows, beside DuckDB
     Clickbench(clickbench::Args),
+    /// Random updates from the Raft log, as fast as they are taken, beside ClickHouse's inserts
+    Apply(apply::Args),
+    /// The first copy of `lineitem` from snapshots, beside DuckDB's load from CSV
+    Copy(copy::Args),
+    /// CH-benCHmark's 22 queries with and without TPC-C's writes, checked against DuckDB
+    Htap(htap::Args),
     /// Peak memory through a transaction, a copy and a backlog that do not fit in it
     Memory(memory::Args),
     /// Restart time, idle CPU and memory with thousands of tables
@@ -65,6 +75,9 @@ async fn main() -> Result<()> {
         Suite::Scan(args) => scan::run(args, &Setup::prepare(tideline)?).await,
         Suite::Tpch(args) => tpch::run(args, &Setup::prepare(tideline)?).await,
         Suite::Clickbench(args) => clickbench::run(args, &Setup::prepare(tideline)?).await,
+        Suite::Apply(args) => apply::run(args, &Setup::prepare(tideline)?).await,
+        Suite::Copy(args) => copy::run(args, &Setup::prepare(tideline)?).await,
+        Suite::Htap(args) => htap::run(args, &Setup::prepare(tideline)?).await,
         Suite::Memory(args) => memory::run(&args, &tideline).await,
         Suite::Regions(args) => regions::run(&args, &tideline).await,
         Suite::Freshness(args) => freshness::run(&args, &tideline).await,

@@ -45,7 +45,7 @@ pub struct Peer {
     child: Child,
     statements: ChildStdin,
     replies: Lines<BufReader<ChildStdout>>,
-    _database: TempDir,
+    database: TempDir,
 }
 
 impl Peer {
@@ -64,7 +64,7 @@ impl Peer {
             .spawn()?;
         let statements = child.stdin.take().expect("it is piped");
         let replies = BufReader::new(child.stdout.take().expect("it is piped")).lines();
-        Ok(Self { kind, child, statements, replies, _database: database })
+        Ok(Self { kind, child, statements, replies, database })
     }
 
     /// Starts a peer with a table for each Parquet file, and reports its version.
@@ -98,6 +98,15 @@ impl Peer {
             Kind::ClickHouse => bail!("a table of ClickHouse needs a definition of its own"),
         };
         self.query(&sql).await.map(drop)
+    }
+
+    pub fn process_id(&self) -> Result<u32> {
+        self.child.id().context("the peer has ended")
+    }
+
+    /// Where its database is.
+    pub fn dir(&self) -> &Path {
+        self.database.path()
     }
 
     pub async fn version(&mut self) -> Result<String> {

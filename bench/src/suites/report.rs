@@ -26,6 +26,8 @@ pub enum Unit {
     Seconds,
     Mebibytes,
     RowsPerSecond,
+    PerSecond,
+    BytesPerByte,
 }
 
 impl Unit {
@@ -35,13 +37,15 @@ impl Unit {
             Self::Seconds => "seconds",
             Self::Mebibytes => "MiB",
             Self::RowsPerSecond => "rows a second",
+            Self::PerSecond => "each second",
+            Self::BytesPerByte => "bytes for each byte of rows",
         }
     }
 
     fn ratio(self, ours: f64, theirs: f64) -> f64 {
         match self {
-            Self::Milliseconds | Self::Seconds | Self::Mebibytes => theirs / ours,
-            Self::RowsPerSecond => ours / theirs,
+            Self::Milliseconds | Self::Seconds | Self::Mebibytes | Self::BytesPerByte => theirs / ours,
+            Self::RowsPerSecond | Self::PerSecond => ours / theirs,
         }
     }
 }
@@ -138,6 +142,16 @@ impl Report {
             let time = |each: &&Measured| Some(each.outcomes.get(name)?.as_ref().ok()?.seconds * 1e3);
             rows.push((name.clone(), engines.iter().map(time).collect::<Vec<_>>()));
         }
+        self.times(title, &Vec::from_iter(engines.iter().map(|each| each.engine)), rows);
+    }
+
+    /// Adds a table of milliseconds, with their geometric mean.
+    pub fn times(
+        &mut self,
+        title: &str,
+        engines: &[&'static str],
+        mut rows: Vec<(String, Vec<Option<f64>>)>,
+    ) {
         if rows.len() > 1 {
             let mean = |engine: usize| {
                 let logarithms = rows.iter().map(|(_, times)| times[engine].map(f64::ln));
@@ -145,8 +159,7 @@ impl Report {
             };
             rows.push(("Geometric mean".to_owned(), (0..engines.len()).map(mean).collect()));
         }
-        let names: Vec<_> = engines.iter().map(|each| each.engine).collect();
-        self.table(title, Unit::Milliseconds, &names, rows);
+        self.table(title, Unit::Milliseconds, engines, rows);
     }
 
     /// Prints the report and writes its files. Fails if it has differences.
@@ -189,7 +202,7 @@ impl fmt::Display for Report {
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let digits = if matches!(self.unit, Unit::RowsPerSecond) { 0 } else { 2 };
+        let digits = if matches!(self.unit, Unit::RowsPerSecond | Unit::PerSecond) { 0 } else { 2 };
         let number =
             |value: &Option<f64>| value.map_or_else(String::new, |value| format!("{value:.digits$}"));
         let mut rows = vec![vec![String::new(), self.engines[0].to_owned()]];

@@ -15,4 +15,5 @@ mod values;
 pub use decoder::{DecodedColumn, RowDecoder, RowError};
 pub use encoder::{HandleEncoder, RowEncoder, RowFormat};
 pub use layout::RowLayout;
+pub use v2::Builder as RowBuilder;
 pub(crate) use values::Values;

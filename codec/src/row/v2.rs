@@ -93,7 +93,7 @@ fn read_unsigned(cell: &[u8]) -> Result<u64> {
     })
 }
 
-/// Assembles rows one after another, reusing its buffers.
+/// Assembles rows of format 2 from their cells, one after another, reusing its buffers.
 #[derive(Default)]
 pub struct Builder {
     ids: Vec<u32>,

@@ -1,0 +1,12 @@
+CREATE TABLE warehouse (w_id INT, w_ytd DECIMAL(12,2), w_tax DECIMAL(4,4), w_name VARCHAR(10), w_street_1 VARCHAR(20), w_street_2 VARCHAR(20), w_city VARCHAR(20), w_state CHAR(2), w_zip CHAR(9), PRIMARY KEY (w_id));
+CREATE TABLE district (d_w_id INT, d_id INT, d_ytd DECIMAL(12,2), d_next_o_id INT, d_tax DECIMAL(4,4), d_name VARCHAR(10), d_street_1 VARCHAR(20), d_street_2 VARCHAR(20), d_city VARCHAR(20), d_state CHAR(2), d_zip CHAR(9), PRIMARY KEY (d_w_id, d_id));
+CREATE TABLE customer (c_w_id INT, c_d_id INT, c_id INT, c_balance DECIMAL(12,2), c_ytd_payment DECIMAL(12,2), c_payment_cnt INT, c_delivery_cnt INT, c_credit CHAR(2), c_data VARCHAR(500), c_credit_lim DECIMAL(12,2), c_discount DECIMAL(4,4), c_since DATETIME, c_phone CHAR(16), c_first VARCHAR(16), c_middle CHAR(2), c_last VARCHAR(16), c_street_1 VARCHAR(20), c_street_2 VARCHAR(20), c_city VARCHAR(20), c_state CHAR(2), c_zip CHAR(9), PRIMARY KEY (c_w_id, c_d_id, c_id));
+CREATE TABLE history (h_w_id INT, h_id INT, h_d_id INT, h_c_id INT, h_date DATETIME, h_amount DECIMAL(6,2), h_data VARCHAR(24), PRIMARY KEY (h_w_id, h_id));
+CREATE TABLE new_order (no_w_id INT, no_d_id INT, no_o_id INT, PRIMARY KEY (no_w_id, no_d_id, no_o_id));
+CREATE TABLE orders (o_w_id INT, o_d_id INT, o_id INT, o_c_id INT, o_carrier_id INT, o_ol_cnt INT, o_all_local INT, o_entry_d DATETIME, PRIMARY KEY (o_w_id, o_d_id, o_id));
+CREATE TABLE order_line (ol_w_id INT, ol_d_id INT, ol_o_id INT, ol_number INT, ol_delivery_d DATETIME, ol_amount DECIMAL(6,2), ol_i_id INT, ol_supply_w_id INT, ol_quantity INT, ol_dist_info CHAR(24), PRIMARY KEY (ol_w_id, ol_d_id, ol_o_id, ol_number));
+CREATE TABLE stock (s_w_id INT, s_i_id INT, s_quantity INT, s_ytd INT, s_order_cnt INT, s_remote_cnt INT, s_data VARCHAR(50), s_dist_01 CHAR(24), s_dist_02 CHAR(24), s_dist_03 CHAR(24), s_dist_04 CHAR(24), s_dist_05 CHAR(24), s_dist_06 CHAR(24), s_dist_07 CHAR(24), s_dist_08 CHAR(24), s_dist_09 CHAR(24), s_dist_10 CHAR(24), PRIMARY KEY (s_w_id, s_i_id));
+CREATE TABLE item (i_id INT, i_price DECIMAL(5,2), i_im_id INT, i_name VARCHAR(24), i_data VARCHAR(50), PRIMARY KEY (i_id));
+CREATE TABLE supplier (su_suppkey INT, su_nationkey INT, su_acctbal DECIMAL(12,2), su_name CHAR(25), su_address VARCHAR(40), su_phone CHAR(15), su_comment VARCHAR(101), PRIMARY KEY (su_suppkey));
+CREATE TABLE nation (n_nationkey INT, n_regionkey INT, n_name CHAR(25), n_comment VARCHAR(152), PRIMARY KEY (n_nationkey));
+CREATE TABLE region (r_regionkey INT, r_name CHAR(25), r_comment VARCHAR(152), PRIMARY KEY (r_regionkey));
