@@ -10,7 +10,6 @@ use arrow::array::{Array, BinaryArray};
 use arrow::datatypes::{ArrowNativeType, ArrowNativeTypeOp};
 
 use super::mask::Mask;
-use super::widen::gather;
 use super::{Frame, Narrow, NarrowValues, Offsets, Predicate, ValueSet};
 use crate::value::ValueRef;
 use crate::{Comparison, FloatKey, Result, Value, with_offsets};
@@ -19,6 +18,8 @@ use crate::{Comparison, FloatKey, Result, Value, with_offsets};
 const FEW_OFFSETS: usize = 4;
 /// More are looked up in a table if it has at most this many entries, and else searched for.
 const TABLE_ENTRIES: u64 = 1 << 16;
+/// Two columns whose values are less far apart than this are compared in 32 bits.
+const NEAR: u128 = 1 << 31;
 
 impl Predicate {
     /// Deselects the rows that do not pass. `narrow` gives a column of the pack.
@@ -184,12 +185,6 @@ impl Frame {
     fn offset(&self, value: i128) -> u64 {
         (value - self.base) as u64
     }
-
-    /// Its values as distances from a lower base, which the caller knows to fit.
-    fn rebased(&self, base: i128) -> Vec<u32> {
-        let shift = (self.base - base) as u32;
-        with_offsets!(&self.offsets, offsets => gather(offsets, None, |offset| offset.as_usize() as u32 + shift))
-    }
 }
 
 impl Offsets {
@@ -229,13 +224,31 @@ impl Offsets {
 
 fn retain_compared(left: &NarrowValues, comparison: Comparison, right: &NarrowValues, mask: &mut Mask) {
     if let (NarrowValues::Integers(left), NarrowValues::Integers(right)) = (left, right)
-        && let base = left.base.min(right.base)
-        && left.max.max(right.max).abs_diff(base) <= u32::MAX.into()
+        && left.max.max(right.max).abs_diff(left.base.min(right.base)) < NEAR
     {
-        let (left, right) = (left.rebased(base), right.rebased(base));
+        // The differences of two offsets that pass are one range, which may wrap around.
         let [less, equal, greater] = [-1, 0, 1].map(|sign| comparison.holds(sign.cmp(&0)));
-        return mask
-            .retain_pairs(&left, &right, |a, b| (less & (a < b)) | (equal & (a == b)) | (greater & (a > b)));
+        let first: i32 = if equal && !less {
+            0
+        } else if greater {
+            1
+        } else {
+            i32::MIN
+        };
+        let last: i32 = if greater && !less {
+            i32::MAX
+        } else if equal {
+            0
+        } else {
+            -1
+        };
+        let (start, span) =
+            (first.wrapping_sub((left.base - right.base) as i32) as u32, last.wrapping_sub(first) as u32);
+        return with_offsets!(&left.offsets, left => with_offsets!(&right.offsets, right => {
+            mask.retain_pairs(left, right, move |a, b| {
+                (a.as_usize() as u32).wrapping_sub(b.as_usize() as u32).wrapping_sub(start) <= span
+            })
+        }));
     }
     mask.retain_rows(|row| left.with_value(row, |a| right.with_value(row, |b| comparison.holds(a.cmp(&b)))));
 }

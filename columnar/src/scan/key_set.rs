@@ -3,6 +3,7 @@
 //! Keys that lie close together have a bit each, and the set is exact. Others share bits by a hash, so that
 //! about one stranger in sixteen passes too.
 
+use arrow::datatypes::ArrowNativeType;
 use multiversion::multiversion;
 
 use super::Frame;
@@ -80,24 +81,18 @@ impl KeySet {
     }
 
     pub(super) fn retain(&self, frame: &Frame, mask: &mut Mask) {
-        let (words, base) = (&self.words[..], frame.base as i64);
-        let has =
-            |position: u64| words.get((position / WORD) as usize).map_or(0, |word| word >> (position % WORD));
-        let start = base.wrapping_sub(self.min) as u64;
-        with_offsets!(&frame.offsets, offsets => match self.shift {
-            None => {
-                let last = words.len() as u64 * WORD - 1;
-                mask.retain_by_lookup(offsets, |offset| has(start.wrapping_add(widen(offset)).min(last)));
-            }
-            Some(shift) => mask.retain_by_lookup(offsets, |offset| {
-                has((base as u64).wrapping_add(widen(offset)).wrapping_mul(SPREAD) >> shift)
+        let start = i128::from(frame.base as i64) - i128::from(self.min);
+        let is_near = [start, frame.max - frame.base, self.words.len() as i128 * 64]
+            .iter()
+            .all(|it| it.abs() < 1 << 31);
+        with_offsets!(&frame.offsets, offsets => match self.is_exact() && is_near {
+            true => mask.retain_in_bitmap(offsets, start as u32, &self.words),
+            false => mask.retain_by_lookup(offsets, |offset| {
+                let (word, bit) = self.locate((frame.base as i64).wrapping_add(offset.as_usize() as i64));
+                (self.words[word] & bit != 0).into()
             }),
         });
     }
-}
-
-fn widen(offset: impl Into<u64>) -> u64 {
-    offset.into()
 }
 
 /// The least and the greatest.
@@ -108,4 +103,44 @@ pub fn bounds(values: &[i64]) -> Option<(i64, i64)> {
         (min, max) = (min.min(*value), max.max(*value));
     }
     (min <= max).then_some((min, max))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{ArrayRef, Int64Array};
+    use rand::prelude::*;
+
+    use super::*;
+    use crate::scan::{Narrow, NarrowValues};
+
+    #[test]
+    fn no_key_is_dropped_and_an_exact_set_passes_nothing_else() {
+        let (mut rng, mut exact_sets) = (StdRng::seed_from_u64(3), 0);
+        for _ in 0..400 {
+            let centre = *[0, i64::MIN, i64::MAX, 1 << 31].choose(&mut rng).unwrap();
+            let mut draw = |count| {
+                let reach = 1i64 << [2, 7, 14, 30, 31, 62].choose(&mut rng).unwrap();
+                Vec::from_iter((0..count).map(|_| centre.saturating_add(rng.random_range(-reach..reach))))
+            };
+            let (values, mut keys) = (draw(300), draw(40));
+            keys.extend(values.iter().take(rng.random_range(0..2) * 9));
+            let set = KeySet::new(&keys, 1 << 13);
+            let array: ArrayRef = Arc::new(Int64Array::from(values.clone()));
+            let NarrowValues::Integers(frame) = Narrow::new(&array).values else {
+                panic!("integers have a frame")
+            };
+            let (mut mask, step) = (Mask::all(values.len()), *[1, 9].choose(&mut rng).unwrap());
+            mask.retain_rows(|row| row % step == 0);
+            set.retain(&frame, &mut mask);
+            let expected =
+                Vec::from_iter((0..300).step_by(step).filter(|row| keys.contains(&values[*row as usize])));
+            assert!(expected.iter().all(|row| mask.indices().contains(row)), "{keys:?} in {values:?}");
+            assert!(!set.is_exact() || mask.indices() == expected, "{keys:?} in {values:?}");
+            assert!(expected.is_empty() || set.touches(frame.base, frame.max));
+            exact_sets += usize::from(set.is_exact());
+        }
+        assert!((50..350).contains(&exact_sets), "{exact_sets} sets were exact");
+    }
 }

@@ -31,6 +31,8 @@ pub struct Pattern {
     needle: Option<Finder<'static>>,
     /// Containing the needle is all that the pattern asks.
     needle_suffices: bool,
+    /// If it has a `%` and no `_`: what lies between each two `%`, and what follows the last.
+    pieces: Option<(Vec<Finder<'static>>, Vec<u8>)>,
 }
 
 impl Pattern {
@@ -57,7 +59,14 @@ impl Pattern {
         let prefix = literals[0].clone();
         let longest = literals.iter().max_by_key(|literal| literal.len());
         let needle = longest.filter(|literal| prefix.is_empty() && !literal.is_empty());
+        let pieces = match &literals[..] {
+            [_, middle @ .., suffix] if !tokens.contains(&Token::One) => {
+                Some((middle.iter().map(|piece| Finder::new(piece).into_owned()).collect(), suffix.clone()))
+            }
+            _ => None,
+        };
         Pattern {
+            pieces,
             needle: needle.map(|literal| Finder::new(literal).into_owned()),
             needle_suffices: literals.len() == 3 && matches!(tokens[..], [Token::Many, .., Token::Many]),
             prefix,
@@ -98,8 +107,17 @@ impl Pattern {
         matched
     }
 
-    /// On a mismatch only the last `%` needs to take more, so the time is at worst text × pattern.
     fn matches(&self, text: &[u8]) -> bool {
+        let Some((middle, suffix)) = &self.pieces else { return self.matches_by_token(text) };
+        let rest = text.strip_prefix(&self.prefix[..]).and_then(|rest| rest.strip_suffix(&suffix[..]));
+        let after = |rest: &'_ [u8], piece: &Finder| Some(piece.find(rest)? + piece.needle().len());
+        rest.is_some_and(|rest| {
+            middle.iter().try_fold(0, |at, piece| Some(at + after(&rest[at..], piece)?)).is_some()
+        })
+    }
+
+    /// On a mismatch only the last `%` needs to take more, so the time is at worst text × pattern.
+    fn matches_by_token(&self, text: &[u8]) -> bool {
         let after_character =
             |at: usize| at + 1 + text[at + 1..].iter().take_while(|&&b| b & 0xc0 == 0x80).count();
         let (mut token, mut at) = (0, 0);

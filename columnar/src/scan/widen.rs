@@ -67,7 +67,7 @@ fn integers(frame: &Frame, shown: &DataType, rows: Option<&[u32]>) -> Buffer {
 }
 
 /// Not multiversioned: `collect` cannot inline a closure that has other target features than its own.
-pub(super) fn gather<T: Copy, U>(values: &[T], rows: Option<&[u32]>, convert: impl Fn(T) -> U) -> Vec<U> {
+fn gather<T: Copy, U>(values: &[T], rows: Option<&[u32]>, convert: impl Fn(T) -> U) -> Vec<U> {
     match rows {
         Some(rows) => rows.iter().map(|row| convert(values[*row as usize])).collect(),
         None => values.iter().map(|value| convert(*value)).collect(),

@@ -135,7 +135,8 @@ impl Folder {
             turns.as_chunks_mut::<COPIES>().0.fill(std::array::from_fn(|copy| (copy * combinations) as u16));
         }
 
-        for start in (0..input.rows).step_by(CHUNK_ROWS) {
+        let is_summed = combinations == 1 && self.sum_offsets(&input, &mut sweeps);
+        for start in (0..if is_summed { 0 } else { input.rows }).step_by(CHUNK_ROWS) {
             let rows = CHUNK_ROWS.min(input.rows - start);
             let chunk = input.indices.map_or(Chunk::From(start), |indices| Chunk::At(&indices[start..]));
             self.run_steps(&input, &bounds, chunk, rows);
@@ -189,6 +190,32 @@ impl Folder {
         sweeps
     }
 
+    /// Takes in a whole pack of one group at its narrow width, if all its totals are sums of plain columns.
+    fn sum_offsets(&self, input: &Input<'_>, sweeps: &mut [Sweep]) -> bool {
+        let frame = |step: &usize| match self.program.steps[*step] {
+            Step::Column(column) => {
+                input.frame(column).filter(|frame| frame.max - frame.base <= u32::MAX.into())
+            }
+            _ => None,
+        };
+        let suits = |sweep: &Sweep| {
+            sweep.reduce == Reduce::Sum && sweep.lanes.iter().all(|step| frame(step).is_some())
+        };
+        if input.indices.is_some() || !sweeps.iter().all(suits) {
+            return false;
+        }
+        for Sweep { mask, lanes, cells, .. } in sweeps {
+            let Cell([count, totals @ ..]) = &mut cells[0];
+            *count = kernels::count(input.rows, mask.as_deref());
+            for (total, frame) in totals.iter_mut().zip(lanes.iter().filter_map(frame)) {
+                let offsets =
+                    with_offsets!(&frame.offsets, offsets => kernels::sum_offsets(offsets, mask.as_deref()));
+                *total = (frame.base as i64).wrapping_mul(*count).wrapping_add(offsets);
+            }
+        }
+        true
+    }
+
     fn run_steps(&mut self, input: &Input<'_>, bounds: &[Bounds], chunk: Chunk<'_>, rows: usize) {
         for (position, step) in self.program.steps.iter().enumerate() {
             let (earlier, rest) = self.buffers.split_at_mut(position);
@@ -225,8 +252,7 @@ impl Sweep {
         let mask =
             self.mask.as_ref().map(|mask| &mask[start / WORD_ROWS..(start + rows).div_ceil(WORD_ROWS)]);
         let Cell(cell) = &mut self.cells[0];
-        cell[0] +=
-            mask.map_or(rows as i64, |mask| mask.iter().map(|word| i64::from(word.count_ones())).sum());
+        cell[0] += kernels::count(rows, mask);
         for (total, step) in cell[1..].iter_mut().zip(&self.lanes) {
             kernels::reduce(total, self.reduce, &buffers[*step].0[..rows], mask);
         }

@@ -2,6 +2,7 @@
 //!
 //! Arithmetic wraps because it has been proved not to overflow, and an unchecked loop vectorises.
 
+use arrow::datatypes::ArrowNativeType;
 use multiversion::multiversion;
 
 use super::program::Reduce;
@@ -92,6 +93,39 @@ fn reduce_with(
         }
     }
     total
+}
+
+/// The rows whose bit is set in `mask`, or all.
+#[multiversion(targets("x86_64+avx2+popcnt"))]
+pub(super) fn count(rows: usize, mask: Option<&[u64]>) -> i64 {
+    let Some(mask) = mask else { return rows as i64 };
+    let mut count = 0;
+    for word in mask {
+        count += i64::from(word.count_ones());
+    }
+    count
+}
+
+/// Adds up a pack's offsets of at most 32 bits whose bit is set in `mask`, or all. Their halves are added apart,
+/// in lanes of 32 bits, which the rows of a pack cannot overflow.
+#[multiversion(targets("x86_64+avx2"))]
+pub(super) fn sum_offsets<T: ArrowNativeType>(offsets: &[T], mask: Option<&[u64]>) -> i64 {
+    const LANES: usize = 32;
+    let bits = |group: usize| mask.map_or(u32::MAX, |mask| (mask[group / 2] >> (group % 2 * LANES)) as u32);
+    let (groups, rest) = offsets.as_chunks::<LANES>();
+    let (mut all, mut high) = ([0u32; LANES], [0u32; LANES]);
+    for (group, offsets) in groups.iter().enumerate() {
+        let bits = bits(group);
+        for lane in 0..LANES {
+            let offset =
+                offsets[lane].as_usize() as u32 & u32::from(bits & BITS[lane] as u32 != 0).wrapping_neg();
+            all[lane] = all[lane].wrapping_add(offset);
+            high[lane] += offset >> 16;
+        }
+    }
+    let lane = |(all, high): (u32, u32)| (i64::from(high) << 16) + i64::from(all.wrapping_sub(high << 16));
+    let rest = rest.iter().enumerate().filter(|(row, _)| bits(groups.len()) >> row & 1 == 1);
+    all.into_iter().zip(high).map(lane).chain(rest.map(|(_, offset)| offset.as_usize() as i64)).sum()
 }
 
 /// Each bit of a word on its own: testing against a table vectorises better than shifting.

@@ -134,6 +134,14 @@ fn is_wide(data_type: &DataType) -> bool {
     matches!(data_type, DataType::Decimal256(..))
 }
 
+/// The operand of a change of type.
+fn converted(expr: &Arc<dyn PhysicalExpr>) -> Option<&Arc<dyn PhysicalExpr>> {
+    match Meaning::of(expr) {
+        Some((Meaning::Widened, [operand])) => Some(operand),
+        _ => expr.downcast_ref::<CastExpr>().map(CastExpr::expr),
+    }
+}
+
 fn intern<T: PartialEq>(items: &mut Vec<T>, item: T) -> usize {
     items.iter().position(|each| *each == item).unwrap_or_else(|| {
         items.push(item);
@@ -221,9 +229,9 @@ impl Program {
             };
             (step, columns) = (self.step(Step::Constant(value.try_into().ok()?))?, 0);
             data_type = literal.value().data_type();
-        } else if let Some(cast) = expr.downcast_ref::<CastExpr>() {
-            let input = self.term(cast.expr(), inputs, schema)?;
-            data_type = cast.cast_type().clone();
+        } else if let Some(converted) = converted(expr) {
+            let input = self.term(converted, inputs, schema)?;
+            data_type = expr.data_type(schema).ok()?;
             (step, columns) = (self.rescaled(&input, scale(&data_type)?)?, input.columns);
         } else {
             let (left, operator, right) = match (expr.downcast_ref::<BinaryExpr>(), Meaning::of(expr)) {

@@ -17,7 +17,7 @@ use super::convert::{self, rescale, rounded, to_double};
 use super::decimal::{Digits, Rounding};
 use super::kernel::Kernel;
 use super::text::{self, Text};
-use super::{Result, Type, Typed, compare, refuse};
+use super::{Result, Type, Typed, compare, refuse, unchecked};
 use crate::Error;
 
 /// The digits that DataFusion adds for a sum. Its sums wrap, but not within 10^10 rows.
@@ -221,7 +221,7 @@ fn sum(value: Typed, distinct: bool, emit: Emit<'_>) -> Result<Typed> {
         ..=DECIMAL128_MAX_PRECISION => DataType::Decimal128(precision + extra, scale),
         _ => DataType::Decimal256(precision.min(most) + extra, scale),
     };
-    let summed = Typed { ty: value.ty.clone(), expr: value.held_as(&held(0)), data_type: held(0) };
+    let summed = unchecked::widen(value, &held(0));
     let expr = emit(sum::sum_udaf(), summed, distinct, held(SUM_DIGITS))?;
     let ty = |whole| Type::Decimal(Digits { whole: Digits::new(whole, digits.scale).whole, ..digits });
     let total = Typed { expr, ty: ty(digits.whole + SUM_DIGITS), data_type: held(SUM_DIGITS) };

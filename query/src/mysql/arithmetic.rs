@@ -10,7 +10,7 @@ use datafusion::logical_expr::{Operator, binary_expr};
 use super::convert::{self, to_double, to_number};
 use super::decimal::{self, Digits, Rounding};
 use super::kernel::{Kernel, Meaning, out_of_range};
-use super::{Result, Type, Typed, refuse};
+use super::{Result, Type, Typed, refuse, unchecked};
 
 /// TiDB's default `div_precision_increment`.
 pub(super) const DIVISION_DIGITS: u8 = 4;
@@ -70,7 +70,7 @@ pub(super) fn combine(left: Typed, operator: Operator, right: Typed) -> Result<T
     if values.iter().all(|value| value.ty.is_integer()) {
         return Ok(integers(values, operator, digits.whole));
     }
-    // Arrow checks its decimals for overflow, and works out a precision that is at least ours.
+    // Arrow checks wide decimals for overflow, and works out a precision that is at least ours.
     let is_wide = digits.precision() > DECIMAL128_MAX_PRECISION;
     let held = |precision: u8, scale: u8| match is_wide {
         true => DataType::Decimal256(precision.min(DECIMAL256_MAX_PRECISION), scale as i8),
@@ -81,14 +81,17 @@ pub(super) fn combine(left: Typed, operator: Operator, right: Typed) -> Result<T
             DataType::Decimal128(precision, _) | DataType::Decimal256(precision, _) => precision,
             _ => digits.precision(),
         };
-        (value.clone().held_as(&held(precision, digits.scale)), precision)
+        (unchecked::widen(value.clone(), &held(precision, digits.scale)), precision)
     });
     let precision = match operator {
         Operator::Multiply => p + q + 1,
         _ => (p - a.scale).max(q - b.scale) + digits.scale + 1,
     };
-    let result = Typed::new(binary_expr(left, operator, right), Type::Decimal(digits));
-    Ok(Typed { data_type: held(precision, digits.scale), ..result })
+    let (ty, data_type) = (Type::Decimal(digits), held(precision, digits.scale));
+    Ok(match is_wide {
+        true => Typed { data_type, ..Typed::new(binary_expr(left.expr, operator, right.expr), ty) },
+        false => unchecked::combine([left, right], operator, ty, data_type),
+    })
 }
 
 fn integers(values: [Typed; 2], operator: Operator, digits: u8) -> Typed {

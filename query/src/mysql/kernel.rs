@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use arrow::array::*;
 use arrow::buffer::{NullBuffer, ScalarBuffer};
-use arrow::compute::cast;
+use arrow::compute::{cast, take};
 use arrow::datatypes::*;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{
@@ -23,6 +23,7 @@ use datafusion::logical_expr::{
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 use tideline_codec::collation::{Collation, Like};
 
+use super::repeats::Repeats;
 use super::{Result, Type, Typed};
 use crate::{Error, ErrorKind};
 
@@ -32,8 +33,10 @@ const MAX_BATCH_BYTES: usize = 1 << 30;
 /// What a function does, for the planner rules that can do it faster.
 #[derive(Clone, Debug)]
 pub(crate) enum Meaning {
-    /// `+`, `-` or `*` of integers, which fails unless the result's type holds it.
+    /// `+`, `-` or `*` of exact numbers, which fails unless the result's type holds it.
     Checked(Operator),
+    /// The same number in a larger type.
+    Widened,
     /// The sort key of a string.
     SortKey(Collation),
     /// Whether a string matches a constant pattern.
@@ -53,16 +56,22 @@ pub(super) struct Kernel {
     name: String,
     args: Vec<Typed>,
     result: Type,
+    data_type: DataType,
     meaning: Option<Meaning>,
 }
 
 impl Kernel {
     pub(super) fn new(name: impl Into<String>, args: impl Into<Vec<Typed>>, result: Type) -> Self {
-        Self { name: name.into(), args: args.into(), result, meaning: None }
+        Self { name: name.into(), args: args.into(), data_type: result.data_type(), result, meaning: None }
     }
 
     pub(super) fn meaning(self, meaning: Meaning) -> Self {
         Self { meaning: Some(meaning), ..self }
+    }
+
+    /// For a [`Self::batch`] whose results are not of their type's usual Arrow type.
+    pub(super) fn holding(self, data_type: &DataType) -> Self {
+        Self { data_type: data_type.clone(), ..self }
     }
 
     /// NULL if any argument is, and otherwise what `body` says.
@@ -86,11 +95,18 @@ impl Kernel {
         self.batch(move |arrays, rows| {
             let inputs = arrays.iter().map(|array| Input::new(array, rows)).collect::<Result<Vec<_>>>()?;
             let can_skip = strict && inputs.iter().any(|input| input.nulls.is_some());
-            let mut values = (0..rows).map(|at| match (Row { inputs: &inputs, at }) {
+            let value = |at| match (Row { inputs: &inputs, at }) {
                 row if can_skip && (0..row.len()).any(|arg| row.is_null(arg)) => Ok(Out::Null),
                 row => body(row),
-            });
-            collect(&mut values, &result, &name)
+            };
+            if let [varying] = Vec::from_iter(arrays.iter().filter(|array| array.len() > 1))[..]
+                && let Some(Repeats { firsts, numbers }) = Repeats::of(varying)?
+            {
+                let distinct = collect(&mut firsts.iter().map(|at| value(*at as usize)), &result, &name)?;
+                let all = take(&distinct, &numbers, None)?;
+                return check_size(string_bytes(&all), &name).map(|()| all);
+            }
+            collect(&mut (0..rows).map(value), &result, &name)
         })
     }
 
@@ -103,12 +119,15 @@ impl Kernel {
             name: self.name,
             types: self.args.iter().map(|arg| &arg.ty).chain([&self.result]).map(Type::to_string).collect(),
             signature: Signature::any(self.args.len(), Volatility::Immutable),
-            data_type: self.result.data_type(),
+            data_type: self.data_type.clone(),
             meaning: self.meaning,
             body: Box::new(body),
         };
         let args = self.args.into_iter().map(|arg| arg.expr).collect();
-        Typed::new(ScalarUDF::new_from_impl(function).call(args), self.result)
+        Typed {
+            data_type: self.data_type,
+            ..Typed::new(ScalarUDF::new_from_impl(function).call(args), self.result)
+        }
     }
 }
 
@@ -370,17 +389,27 @@ fn collect(values: Outs<'_, '_>, ty: &Type, name: &str) -> Result<ArrayRef> {
     }
 }
 
+fn check_size(bytes: usize, name: &str) -> Result<()> {
+    match bytes <= MAX_BATCH_BYTES {
+        true => Ok(()),
+        false => {
+            Err(Error::new(ErrorKind::Exhausted, format!("{name} made over 1 GiB of one batch of rows")))
+        }
+    }
+}
+
+/// What an array's long strings would take if none shared its bytes with another, as in a message to the client.
+fn string_bytes(array: &ArrayRef) -> usize {
+    let text = array.as_string_view_opt().map(StringViewArray::total_buffer_bytes_used);
+    text.or_else(|| array.as_binary_view_opt().map(BinaryViewArray::total_buffer_bytes_used)).unwrap_or(0)
+}
+
 fn strings(values: Outs<'_, '_>, name: &str) -> Result<BinaryViewArray> {
     let (mut array, mut total) = (BinaryViewBuilder::with_capacity(values.size_hint().0), 0);
     for value in values {
         let bytes = if let Out::Bytes(bytes) = value? { Some(bytes) } else { None };
         total += bytes.as_ref().map_or(0, |bytes| bytes.len());
-        if total > MAX_BATCH_BYTES {
-            return Err(Error::new(
-                ErrorKind::Exhausted,
-                format!("{name} made over 1 GiB of one batch of rows"),
-            ));
-        }
+        check_size(total, name)?;
         array.append_option(bytes);
     }
     Ok(array.finish())

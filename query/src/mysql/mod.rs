@@ -18,8 +18,11 @@ pub(crate) mod functions;
 mod json;
 pub(crate) mod kernel;
 mod logic;
+mod repeats;
+mod same;
 mod text;
 mod types;
+mod unchecked;
 
 pub(crate) use self::text::Assumption;
 use self::types::{Type, Typed};

@@ -8,6 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use arrow::array::{AsArray, StringViewArray};
 use arrow::datatypes::DataType;
 use datafusion::logical_expr::{Expr, Like as LikeExpr};
 use tideline_codec::collation::{Collation, Like};
@@ -169,7 +170,16 @@ pub(super) fn sort_key(value: Typed, text: &Text) -> Result<Typed> {
     }
     let key = Type::Text(if collation.is_bytewise() { text.clone() } else { text.binary() });
     let kernel = Kernel::new(format!("{collation}_key"), [value], key).meaning(Meaning::SortKey(collation));
-    Ok(kernel.strict(move |row| Ok(Out::Bytes(collation.sort_key(row.bytes(0))))))
+    if !collation.is_bytewise() {
+        return Ok(kernel.strict(move |row| Ok(Out::Bytes(collation.sort_key(row.bytes(0))))));
+    }
+    Ok(kernel.batch(|arrays, _| {
+        let texts = arrays[0].as_string_view();
+        if !texts.iter().flatten().any(|text| text.ends_with(' ')) {
+            return Ok(arrays[0].clone());
+        }
+        Ok(Arc::new(StringViewArray::from_iter(texts.iter().map(|text| Some(text?.trim_end_matches(' '))))))
+    }))
 }
 
 pub(super) fn like(value: Typed, pattern: Typed, escape: Option<char>) -> Result<Typed> {

@@ -9,13 +9,13 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 use datafusion::error::Result;
 
-pub(super) fn is_integral(data_type: &DataType) -> bool {
+pub(crate) fn is_integral(data_type: &DataType) -> bool {
     data_type.is_integer()
         || matches!(data_type, DataType::Date32 | DataType::Timestamp(..) | DataType::Duration(_))
 }
 
 /// The array must be of an [integral](is_integral) type. The slot of a NULL holds anything.
-pub(super) fn values(array: &ArrayRef) -> Result<ScalarBuffer<i64>> {
+pub(crate) fn values(array: &ArrayRef) -> Result<ScalarBuffer<i64>> {
     Ok(converted(array, &DataType::Int64)?.as_primitive::<Int64Type>().values().clone())
 }
 
@@ -35,7 +35,7 @@ fn converted(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
 }
 
 /// Those that are not NULL.
-pub(super) fn valid<'a>(values: &'a [i64], nulls: Option<&NullBuffer>) -> Cow<'a, [i64]> {
+pub(crate) fn valid<'a>(values: &'a [i64], nulls: Option<&NullBuffer>) -> Cow<'a, [i64]> {
     match nulls.filter(|nulls| nulls.null_count() > 0) {
         Some(nulls) => nulls.valid_indices().map(|row| values[row]).collect(),
         None => values.into(),

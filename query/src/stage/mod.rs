@@ -12,7 +12,7 @@
 mod estimate;
 mod flow;
 mod group;
-mod integers;
+pub(crate) mod integers;
 mod join;
 mod pile;
 
@@ -42,6 +42,7 @@ use parking_lot::Mutex;
 
 pub(crate) use self::estimate::Estimate;
 use self::flow::{Batches, Flow};
+pub(crate) use self::pile::compact_array;
 use crate::{Error, scan};
 
 type Plan = Arc<dyn ExecutionPlan>;

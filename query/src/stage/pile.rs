@@ -198,20 +198,21 @@ pub(super) fn by_hash(
     }
 }
 
-/// Copies the strings that would keep far larger buffers alive, such as those that a filter left of a pack.
 pub(super) fn compact(batch: RecordBatch) -> Result<RecordBatch> {
+    let (schema, columns, rows) = batch.into_parts();
+    flow::batch_of(&schema, columns.into_iter().map(compact_array).collect(), rows)
+}
+
+/// Copies strings that would keep far larger buffers alive, such as those that a filter left of a pack.
+pub(crate) fn compact_array(array: ArrayRef) -> ArrayRef {
     fn copy<T: ByteViewType>(strings: &GenericByteViewArray<T>) -> Option<ArrayRef> {
         let held: usize = strings.data_buffers().iter().map(|buffer| buffer.capacity()).sum();
         (held > 0 && held > 2 * strings.total_buffer_bytes_used()).then(|| Arc::new(strings.gc()) as _)
     }
-    let (schema, mut columns, rows) = batch.into_parts();
-    for column in &mut columns {
-        let copied = match column.data_type() {
-            DataType::Utf8View => copy(column.as_string_view()),
-            DataType::BinaryView => copy(column.as_binary_view()),
-            _ => None,
-        };
-        copied.into_iter().for_each(|copied| *column = copied);
-    }
-    flow::batch_of(&schema, columns, rows)
+    let copied = match array.data_type() {
+        DataType::Utf8View => copy(array.as_string_view()),
+        DataType::BinaryView => copy(array.as_binary_view()),
+        _ => None,
+    };
+    copied.unwrap_or(array)
 }

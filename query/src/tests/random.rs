@@ -145,7 +145,10 @@ fn condition(rng: &mut StdRng, depth: u32) -> String {
         2 => format!("{name} {not} between 0 and 7"),
         3 => format!("{name} {not} in (0, 1, 2, 5, {})", pick(rng, &["8", "8", "null"])),
         4 => format!("{} is {not} null", pick(rng, &["word", "small", "price"])),
-        5 => format!("word {not} like '{}'", pick(rng, &["%ai%", "r_g%", "%il", "air%1%", "%"])),
+        5 => format!(
+            "word {not} like '{}'",
+            pick(rng, &["%ai%", "%a%i%", "a%r%r", "r_g%", "%il", "air%1%", "%"])
+        ),
         6 => format!("word {comparison} '{}'", pick(rng, &WORDS)),
         7 => format!(
             "day {comparison} {}",
@@ -249,7 +252,13 @@ fn join_query(rng: &mut StdRng) -> String {
         (pick(rng, &["", "not"]), "count(*), sum(a.id), sum(b.id), sum(a.id * b.id), max(b.word)");
     let join = |rng: &mut StdRng| pick(rng, &["join", "join", "left join", "right join"]);
     let (first, second, partner) = (join(rng), join(rng), pick(rng, &["a", "b"]));
-    match rng.random_range(0..6) {
+    match rng.random_range(0..7) {
+        6 => {
+            let same_key = format!("a.id div 90 = b.{}", pick(rng, &["tiny", "small", "big"]));
+            format!(
+                "select a.id from t a where a.id < 120 and {not} exists (select 1 from t b where {same_key})"
+            )
+        }
         0 => format!("select a.id, a.word from {a} where {not} exists (select 1 from {b} where {ab})"),
         1 => {
             format!("select a.id from {a} where a.id % 5 = 0 or {not} exists (select 1 from {b} where {ab})")
@@ -408,6 +417,25 @@ async fn joins_and_groups_that_outgrow_memory_go_to_disk() {
         outcomes.extend(compare(seed, (6000, 400 << 10), 8, large_query).await);
     }
     assert_ran(&outcomes, &["joins_dealt", "groups_dealt_to_disk"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn keys_that_follow_from_others_split_no_group() {
+    let (mut rng, mut fixture) = (StdRng::seed_from_u64(5), Fixture::new(AMPLE));
+    fixture.create(table());
+    fill(&mut rng, &fixture, &table(), 300);
+    for (join, implied) in [("join t b on b.id = a.id", 3), ("left join t b on b.id = a.small", 2)] {
+        let grouped = async |id: &str| {
+            let shown = "a.word, a.wide, b.day, count(*)";
+            let sql = format!("select {shown} from t a {join} group by a.word, {id}, a.wide, b.day");
+            let mut rows = fixture.run(&sql).await.unwrap().rows;
+            rows.sort();
+            (rows, fixture.run(&format!("explain {sql}")).await.unwrap().rows.pop().unwrap())
+        };
+        let ((rows, plan), (expected, _)) = (grouped("a.id").await, grouped("a.id + 0").await);
+        assert!(rows == expected && rows.len() > 10, "{join}");
+        assert!(plan.contains(&format!("GroupExec: keys={}", 4 - implied)), "{plan}");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -16,7 +16,7 @@ use super::{
 use crate::listing::CATALOG;
 use crate::mysql::{Assumption, Result, Type, Typed, compare, refuse};
 use crate::table::ClusterTable;
-use crate::{Error, ErrorKind, rows, sql, system};
+use crate::{Error, ErrorKind, InvalidValues, rows, sql, system};
 
 /// The most uses of tables and views in a query, which bounds how deep `FROM a, b, c ...` makes its plan.
 const MAX_RELATIONS: usize = 256;
@@ -290,9 +290,11 @@ impl<'a> Binder<'a> {
         if let Some(given) =
             key.map(|(named, _)| column(named)).collect::<Option<Vec<_>>>().filter(|key| !key.is_empty())
         {
-            relation
-                .dependencies
-                .push(Dependency { given, implied: relation.columns.iter().filter_map(column).collect() });
+            // Two keys can look the same: as NULL if they are invalid, or on a clock that is put back.
+            let is_exact = given.iter().all(|key| !self.types[key].is_temporal())
+                && self.environment.settings.invalid_values != InvalidValues::Null;
+            let implied = relation.columns.iter().filter_map(column).collect();
+            relation.dependencies.push(Dependency { given, implied, is_exact });
         }
         Ok(relation)
     }

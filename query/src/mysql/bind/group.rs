@@ -21,6 +21,7 @@ use datafusion::sql::sqlparser::ast;
 
 use super::{Binder, filter};
 use crate::Error;
+use crate::mysql::same::same_udaf;
 use crate::mysql::{Result, Type, Typed, compare, refuse};
 use crate::table::is_subquery;
 
@@ -33,6 +34,8 @@ const MAX_WINDOWS: usize = 128;
 pub(super) struct Dependency {
     pub(super) given: Vec<Column>,
     pub(super) implied: Vec<Column>,
+    /// The implied values are the very same, and not only equal once converted.
+    pub(super) is_exact: bool,
 }
 
 impl Dependency {
@@ -47,11 +50,13 @@ impl Dependency {
             _ => Vec::new(),
         });
         let dependency = |(side, other): (&Expr, &Expr)| {
+            let is_exact = preserved.is_empty() && side.try_as_col().and(other.try_as_col()).is_some();
             let side = if let Expr::Cast(cast) = side { &*cast.expr } else { side };
             let implied = side.try_as_col().filter(|it| !is_preserved(it))?;
             Some(Self {
                 given: other.column_refs().into_iter().chain(&preserved).cloned().collect(),
                 implied: vec![implied.clone()],
+                is_exact,
             })
         };
         sides.filter_map(dependency).collect()
@@ -160,13 +165,20 @@ impl Binder<'_> {
     pub(super) fn group(
         &mut self,
         plan: LogicalPlan,
-        by: Grouping<'_>,
+        mut by: Grouping<'_>,
         calls: &Calls<'_>,
         users: Vec<&mut Expr>,
     ) -> Result<LogicalPlan> {
+        let (known, mut replaced) = (by.implied(&by.values, |_| true), HashMap::new());
+        // DataFusion has a quick way with a distinct aggregate only if it is alone.
+        if !calls.aggregates.borrow().iter().any(|call| call.is_distinct) {
+            for value in by.take_redundant() {
+                let shown = calls.aggregate(self, same_udaf(), value.clone(), false, &value.data_type);
+                replaced.insert(value.expr, shown);
+            }
+        }
         let keys = by.values.iter().cloned().map(compare::group_key).collect::<Result<Vec<_>>>()?;
         let (plan, columns) = self.extend(plan, keys.clone())?;
-        let mut replaced = HashMap::new();
         for ((value, key), column) in
             by.values.iter().zip(keys).zip(&columns).filter(|((it, _), _)| it.constant().is_none())
         {
@@ -194,7 +206,7 @@ impl Binder<'_> {
                 .insert(Expr::Column(column), (level >> lit((columns.len() - 1 - at) as i64)) & lit(1i64));
         }
         let mut rewriter = Rewriter {
-            known: implied(&by),
+            known,
             input: plan.schema().clone(),
             replaced,
             restored: HashMap::new(),
@@ -263,18 +275,41 @@ impl Binder<'_> {
     }
 }
 
-/// The columns that have one value in each group.
-fn implied(by: &Grouping<'_>) -> HashSet<Column> {
-    let mut known: HashSet<_> =
-        by.values.iter().filter_map(|value| value.expr.try_as_col().cloned()).collect();
-    let is_new = |known: &HashSet<Column>, it: &Dependency| {
-        it.given.iter().all(|column| known.contains(column))
-            && !it.implied.iter().all(|column| known.contains(column))
-    };
-    while let Some(dependency) = by.dependencies.iter().find(|it| !by.is_rollup && is_new(&known, it)) {
-        known.extend(dependency.implied.iter().cloned());
+impl Grouping<'_> {
+    /// The columns that have one value wherever `values` have, by the dependencies that `count`.
+    fn implied<'v>(
+        &self,
+        values: impl IntoIterator<Item = &'v Typed>,
+        count: fn(&Dependency) -> bool,
+    ) -> HashSet<Column> {
+        let mut known: HashSet<_> =
+            values.into_iter().filter_map(|value| value.expr.try_as_col().cloned()).collect();
+        let is_new = |known: &HashSet<Column>, it: &Dependency| {
+            it.given.iter().all(|column| known.contains(column))
+                && !it.implied.iter().all(|column| known.contains(column))
+        };
+        while let Some(dependency) =
+            self.dependencies.iter().find(|it| !self.is_rollup && count(it) && is_new(&known, it))
+        {
+            known.extend(dependency.implied.iter().cloned());
+        }
+        known
     }
-    known
+
+    /// Takes out the keys that follow from the integers and dates among the others, and so cannot split a group.
+    fn take_redundant(&mut self) -> Vec<Typed> {
+        let mut redundant = Vec::new();
+        for at in (0..self.values.len()).rev() {
+            let (key, others) = (&self.values[at], self.values[..at].iter().chain(&self.values[at + 1..]));
+            let given = others.filter(|other| other.ty.is_integer() || other.ty.has_date());
+            let is_implied = |column| self.implied(given, |it| it.is_exact).contains(column);
+            let is_repeated = self.values.iter().filter(|other| other.expr == key.expr).count() > 1;
+            if !is_repeated && !key.data_type.is_nested() && key.expr.try_as_col().is_some_and(is_implied) {
+                redundant.push(self.values.remove(at));
+            }
+        }
+        redundant
+    }
 }
 
 struct Rewriter<'a> {

@@ -1,5 +1,8 @@
 //! Functions of strings. They count characters in text, and bytes in a binary string.
 
+use arrow::compute::cast;
+use arrow::compute::kernels::length::length;
+use arrow::datatypes::DataType;
 use datafusion::logical_expr::Operator;
 use memchr::memmem;
 
@@ -28,7 +31,10 @@ pub(super) const FUNCTIONS: &[Entry] = &[
             Ok((!row.is_null(0)).then(|| parts.join(row.bytes(0))).into())
         }))
     }),
-    ("length octet_length", 1..=1, |call| of_bytes(call, Type::INT, |bytes| bytes.len().into())),
+    ("length octet_length", 1..=1, |call| {
+        let kernel = Kernel::new(call.name, call.rest(0, to_bytes)?, Type::INT);
+        Ok(kernel.batch(|arrays, _| Ok(cast(&length(&arrays[0])?, &DataType::Int64)?)))
+    }),
     ("bit_length", 1..=1, |call| of_bytes(call, Type::BIGINT, |bytes| (8 * bytes.len()).into())),
     ("ascii", 1..=1, |call| {
         of_bytes(call, Type::INT, |bytes| bytes.first().map_or(0, |byte| u32::from(*byte)).into())

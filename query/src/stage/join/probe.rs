@@ -125,8 +125,10 @@ impl Pairs {
 
     fn retain(&mut self, passes: &BooleanBuffer) {
         if passes.count_set_bits() < self.count {
+            let passed = Vec::from_iter(passes.set_indices_u32());
             let kept = |rows: &Option<UInt32Array>| {
-                rows.iter().flat_map(|rows| passes.set_indices().map(|at| rows.value(at))).collect()
+                let rows = rows.as_ref().map_or(&[][..], |rows| rows.values());
+                passed.iter().map(|at| rows[*at as usize]).collect()
             };
             *self = Self::new(kept(&self.held), kept(&self.streamed));
         }
