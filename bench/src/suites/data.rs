@@ -29,8 +29,11 @@ fn parse_scale(text: &str) -> Result<f64> {
     Ok(sf)
 }
 
-/// Writes a table of TPC-H, and returns the file's path.
+/// Writes a table of TPC-H unless that is done, and returns the file's path.
 pub fn generate(setup: &Setup, sf: f64, table: &str) -> Result<PathBuf> {
+    if path(setup, table).exists() {
+        return Ok(path(setup, table));
+    }
     let rows: Box<dyn RecordBatchReader> = match table {
         "region" => Box::new(batches::RegionArrow::new(tpch::RegionGenerator::new(sf, 1, 1))),
         "nation" => Box::new(batches::NationArrow::new(tpch::NationGenerator::new(sf, 1, 1))),
@@ -45,15 +48,24 @@ pub fn generate(setup: &Setup, sf: f64, table: &str) -> Result<PathBuf> {
     write(setup, table, rows.map(|batch| batch.expect("the generator cannot fail")))
 }
 
+fn path(setup: &Setup, table: &str) -> PathBuf {
+    setup.scratch.path().join(format!("{table}.parquet"))
+}
+
 /// Writes at least one batch, and returns the file's path. DataFusion queries the file as it is, so it has
 /// dictionaries, statistics and the codec that is quickest to read.
 pub fn write(setup: &Setup, table: &str, batches: impl Iterator<Item = RecordBatch>) -> Result<PathBuf> {
     eprintln!("Generating {table} for the peers");
-    let (path, mut batches) = (setup.scratch.path().join(format!("{table}.parquet")), batches.peekable());
+    let (path, mut batches) = (path(setup, table), batches.peekable());
     let schema = batches.peek().context("the table is empty")?.schema();
     let properties = WriterProperties::builder().set_compression(Compression::LZ4_RAW).build();
     let mut writer = ArrowWriter::try_new(File::create(&path)?, schema, Some(properties))?;
     batches.try_for_each(|batch| writer.write(&batch))?;
     writer.close()?;
     Ok(path)
+}
+
+/// Random bits that follow from a value, and differ for each salt.
+pub fn mix(value: u64, salt: u64) -> u64 {
+    xxhash_rust::xxh3::xxh3_64_with_seed(&value.to_le_bytes(), salt)
 }

@@ -10,6 +10,7 @@ mod clickbench;
 mod copy;
 mod data;
 mod engine;
+mod features;
 mod footprint;
 mod freshness;
 mod htap;
@@ -47,10 +48,12 @@ struct Args {
 enum Suite {
     /// Seven queries on `lineitem`, with 0%, 1% and 10% of its rows updated, beside DuckDB and ClickHouse
     Scan(scan::Args),
-    /// TPC-H's 22 queries beside DuckDB and DataFusion: warm, cold, and with a small cache
+    /// TPC-H's 22 queries beside DuckDB and DataFusion: warm, cold and with a small cache; reads by key; `SELECT *`
     Tpch(tpch::Args),
     /// ClickBench's 43 query shapes on generated rows, beside DuckDB
     Clickbench(clickbench::Args),
+    /// Collations, JSON, wide tables, regions, partitions, AS OF, commands and HTTP, on small and large tables
+    Features(features::Args),
     /// Random updates from the Raft log, as fast as they are taken, beside ClickHouse's inserts
     Apply(apply::Args),
     /// The first copy of `lineitem` from snapshots, beside DuckDB's load from CSV
@@ -74,6 +77,7 @@ async fn main() -> Result<()> {
     match args.suite {
         Suite::Scan(args) => scan::run(args, &Setup::prepare(tideline)?).await,
         Suite::Tpch(args) => tpch::run(args, &Setup::prepare(tideline)?).await,
+        Suite::Features(args) => features::run(args, &Setup::prepare(tideline)?).await,
         Suite::Clickbench(args) => clickbench::run(args, &Setup::prepare(tideline)?).await,
         Suite::Apply(args) => apply::run(args, &Setup::prepare(tideline)?).await,
         Suite::Copy(args) => copy::run(args, &Setup::prepare(tideline)?).await,

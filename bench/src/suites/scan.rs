@@ -92,9 +92,8 @@ pub async fn run(Args { scale: Scale { sf }, options }: Args, setup: &Setup) -> 
     replica.server.stop().await?;
     cluster.writer.stop().await?;
 
-    let rows = (!peers.is_empty()).then(|| data::generate(setup, sf, "lineitem")).transpose()?;
-    for (kind, rows) in peers.into_iter().zip(rows.iter().cycle()) {
-        let mut peer = load(setup, kind, rows).await?;
+    for kind in peers {
+        let mut peer = load(setup, kind, &data::generate(setup, sf, "lineitem")?).await?;
         report.versions.insert(kind.name(), peer.version().await?);
         for (buckets, level) in LEVELS.into_iter().zip(&mut levels) {
             for bucket in buckets {

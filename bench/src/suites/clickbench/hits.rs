@@ -13,6 +13,8 @@ use arrow::array::{
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+use crate::data::mix;
+
 pub const DEFINITION: &str = "CREATE TABLE hits (
     CounterID INT NOT NULL, EventDate DATE NOT NULL, UserID BIGINT NOT NULL, EventTime DATETIME NOT NULL,
     WatchID BIGINT NOT NULL, URL TEXT NOT NULL, URLHash BIGINT NOT NULL, Title TEXT NOT NULL,
@@ -223,9 +225,4 @@ fn zipf(bits: u64, ranks: u64, flatness: f64) -> u64 {
 
 fn fraction(bits: u64) -> f64 {
     bits as f64 / u64::MAX as f64
-}
-
-/// Random bits that follow from a value, and differ for each salt.
-fn mix(value: u64, salt: u64) -> u64 {
-    xxhash_rust::xxh3::xxh3_64_with_seed(&value.to_le_bytes(), salt)
 }

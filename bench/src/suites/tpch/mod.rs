@@ -1,7 +1,10 @@
-//! The `tpch` suite: the 22 queries beside DuckDB and DataFusion.
+//! The `tpch` suite: the 22 queries beside DuckDB and DataFusion, reads by key, and whole tables sent to Python.
 //!
 //! Its cases share one loaded row store and one data directory. Answers are checked against the peers' at any
 //! scale, and against the official ones at SF1.
+
+mod point;
+mod stream;
 
 use std::num::NonZeroUsize;
 use std::time::Instant;
@@ -24,8 +27,8 @@ const QUARTER: std::ops::Range<f64> = 0.22..0.26;
 const MAX_LIMITS_TRIED: usize = 5;
 /// The least that `--memory-limit` takes.
 const MIN_LIMIT_MIB: f64 = 64.0;
-/// Such a run is slow, so a query gets no more timed runs than this.
-const MAX_QUARTER_RUNS: NonZeroUsize = NonZeroUsize::new(3).unwrap();
+/// The most timed runs of a stream, or of a query with a small cache.
+const MAX_SLOW_RUNS: NonZeroUsize = NonZeroUsize::new(3).unwrap();
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,7 +36,7 @@ pub struct Args {
     scale: Scale,
 
     /// What to measure
-    #[arg(long, value_delimiter = ',', default_value = "warm,cold,quarter")]
+    #[arg(long, value_delimiter = ',', default_value = "warm,point,stream,cold,quarter")]
     cases: Vec<Case>,
 
     #[command(flatten)]
@@ -44,10 +47,47 @@ pub struct Args {
 enum Case {
     /// The queries with default settings
     Warm,
+    /// Point and short-range queries by key
+    Point,
+    /// `SELECT *` to Python, beside a bare Flight server
+    Stream,
     /// Each query once, as the first after a restart
     Cold,
     /// The queries under a memory limit at which the cache holds a quarter of what they read
     Quarter,
+}
+
+impl Case {
+    fn is_beside(self, peer: Kind) -> bool {
+        match self {
+            Self::Warm => true,
+            Self::Point => matches!(peer, Kind::DuckDbFile | Kind::DuckDbMemory),
+            Self::Stream => false,
+            Self::Cold | Self::Quarter => peer == Kind::DataFusionParquet,
+        }
+    }
+}
+
+/// Tideline's times for the 22 queries in one case.
+struct Comparison {
+    case: Case,
+    title: String,
+    ours: Measured,
+}
+
+impl Comparison {
+    fn report(&self, queries: &[Query], peers: &[(Kind, Measured)], sf: f64, report: &mut Report) {
+        let Self { case, title, ours } = self;
+        for number in QUERIES.filter(|_| sf == 1.0) {
+            if let Some(Ok(timed)) = ours.outcomes.get(&format!("Q{number}"))
+                && let Err(error) = tpch::check_official(number, &timed.answer)
+            {
+                report.differences.push(format!("{title}, Q{number}: against the official answer, {error}"));
+            }
+        }
+        let beside = peers.iter().filter(|(kind, _)| case.is_beside(*kind)).map(|(_, peer)| peer);
+        report.compare(title, queries, [ours].into_iter().chain(beside));
+    }
 }
 
 pub async fn run(Args { scale: Scale { sf }, cases, options }: Args, setup: &Setup) -> Result<()> {
@@ -62,50 +102,56 @@ pub async fn run(Args { scale: Scale { sf }, cases, options }: Args, setup: &Set
     if let Some(seconds) = options.stay {
         return replica.stay(&cluster, "tpch", &queries, seconds).await;
     }
-    let mut ours = Vec::new();
+    let (mut comparisons, slow_runs) = (Vec::new(), options.runs.min(MAX_SLOW_RUNS));
+    let mut add =
+        |case, title: &str, ours| comparisons.push(Comparison { case, title: title.to_owned(), ours });
     if cases.contains(&Case::Warm) {
-        ours.push((
-            Case::Warm,
-            "Warm".to_owned(),
-            Measured::of(Replica::NAME, &mut replica, &queries, options.runs).await,
-        ));
+        add(Case::Warm, "Warm", Measured::of(Replica::NAME, &mut replica, &queries, options.runs).await);
         replica.report_footprint(&mut report).await?;
+    }
+    let mut points = Vec::new();
+    if cases.contains(&Case::Point) {
+        points.push(point::measure(Replica::NAME, &mut replica, sf).await);
+    }
+    if cases.contains(&Case::Stream) {
+        stream::run(setup, &replica, sf, slow_runs, &mut report).await?;
     }
     replica.server.stop().await?;
     if cases.contains(&Case::Cold) {
-        ours.push((Case::Cold, "The first run after a restart".to_owned(), cold(&cluster, &queries).await?));
+        add(Case::Cold, "The first run after a restart", cold(&cluster, &queries).await?);
     }
     if cases.contains(&Case::Quarter) {
         let (title, mut replica) = with_quarter_cache(&cluster, &queries).await?;
-        let runs = options.runs.min(MAX_QUARTER_RUNS);
-        let measured = Measured::of(Replica::NAME, &mut replica, &queries, runs).await;
-        ours.push((Case::Quarter, format!("{title}, medians of {runs} runs"), measured));
-        replica.report_peak("Its peak under the memory limit", &mut report)?;
+        let measured = Measured::of(Replica::NAME, &mut replica, &queries, slow_runs).await;
+        add(Case::Quarter, &format!("{title}, medians of {slow_runs} runs"), measured);
+        replica.report_peak("Tideline's peak under the memory limit", &mut report)?;
         replica.server.stop().await?;
     }
     cluster.writer.stop().await?;
 
-    let tables = if peers.is_empty() { &[][..] } else { &data::TABLES };
-    let files = tables
-        .iter()
-        .map(|&table| Ok((table, data::generate(setup, sf, table)?)))
-        .collect::<Result<Vec<_>>>()?;
     let mut theirs = Vec::new();
     for kind in peers {
-        let mut peer = Peer::with_tables(setup, kind, &files, &mut report).await?;
-        theirs.push((kind, Measured::of(kind.name(), &mut peer, &queries, options.runs).await));
+        let has_queries = comparisons.iter().any(|each| each.case.is_beside(kind));
+        let has_points = !points.is_empty() && Case::Point.is_beside(kind);
+        if !has_queries && !has_points {
+            continue;
+        }
+        let files = data::TABLES.iter().map(|&table| Ok((table, data::generate(setup, sf, table)?)));
+        let mut peer =
+            Peer::with_tables(setup, kind, &files.collect::<Result<Vec<_>>>()?, &mut report).await?;
+        if has_queries {
+            theirs.push((kind, Measured::of(kind.name(), &mut peer, &queries, options.runs).await));
+        }
+        if has_points {
+            points.push(point::measure(kind.name(), &mut peer, sf).await);
+        }
         peer.stop().await?;
     }
 
-    for (case, title, measured) in &ours {
-        if sf == 1.0 {
-            check_official(title, measured, &mut report);
-        }
-        // The other cases read files, so they stand beside the peers that do.
-        let beside = theirs.iter().filter(|(kind, _)| {
-            *case == Case::Warm || matches!(kind, Kind::DuckDbFile | Kind::DataFusionParquet)
-        });
-        report.compare(title, &queries, [measured].into_iter().chain(beside.map(|(_, peer)| peer)));
+    comparisons.iter().for_each(|each| each.report(&queries, &theirs, sf, &mut report));
+    for (pass, name) in point::PASSES.iter().enumerate().filter(|_| !points.is_empty()) {
+        let title = format!("By key, medians of {} queries with {name}", point::KEYS);
+        report.compare(&title, &point::queries(), points.iter().map(|passes| &passes[pass]));
     }
     report.publish(&options.output)
 }
@@ -147,15 +193,5 @@ async fn with_quarter_cache(cluster: &Cluster<'_>, queries: &[Query]) -> Result<
         replica.server.stop().await?;
         // The cache grows faster than the limit, so a full step would overshoot.
         limit_mib *= (QUARTER.start.midpoint(QUARTER.end) / share).powf(0.7);
-    }
-}
-
-fn check_official(title: &str, measured: &Measured, report: &mut Report) {
-    for number in QUERIES {
-        if let Some(Ok(timed)) = measured.outcomes.get(&format!("Q{number}"))
-            && let Err(error) = tpch::check_official(number, &timed.answer)
-        {
-            report.differences.push(format!("{title}, Q{number}: against the official answer, {error}"));
-        }
     }
 }
