@@ -85,7 +85,9 @@ def main() -> None:
     address, sql, hexadecimal, expected_sql, runs = sys.argv[1:]
     tideline, command = f"grpc://{address}", bytes.fromhex(hexadecimal)
     duckdb.execute("SET enable_progress_bar = false")
-    expected = digest(duckdb.sql(expected_sql))
+    expected_rows = duckdb.sql(expected_sql)
+    assert expected_rows is not None
+    expected = digest(expected_rows)
 
     processes = multiprocessing.get_context("spawn")
     ours, theirs = processes.Pipe()

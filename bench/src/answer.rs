@@ -9,6 +9,8 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 
 /// A number with more digits than this after the point is taken for a float.
 const MAX_DECIMAL_SCALE: usize = 8;
+/// A quotient of decimals with two digits after the point has four more.
+const MIN_QUOTIENT_SCALE: usize = 6;
 /// The error allowed between floats, which depend on the order of addition.
 const RELATIVE_ERROR: f64 = 1e-12;
 
@@ -42,6 +44,13 @@ impl Answer {
         self.check_with(expected, |_, cell, expected| cells_agree(cell, expected))
     }
 
+    /// Like [`Self::check`], against an engine that cuts a decimal quotient off where others round it.
+    pub fn check_truncated(&self, expected: &Self) -> Result<()> {
+        self.check_with(expected, |_, cell, expected| {
+            cells_agree(cell, expected) || is_rounded_up(cell, expected)
+        })
+    }
+
     /// Like [`Self::check`], where `agree` judges a column's index, its cell and the expected cell.
     pub(crate) fn check_with(
         &self,
@@ -71,6 +80,15 @@ pub(crate) fn cells_agree(a: &str, b: &str) -> bool {
     (x - y).abs() <= last_digit.max(x.abs() * RELATIVE_ERROR)
 }
 
+/// Whether two quotients have one scale, and the first is further from zero by one in the last digit.
+fn is_rounded_up(rounded: &str, truncated: &str) -> bool {
+    let parts = |number: &str| {
+        let (whole, fraction) = number.split_once('.').filter(|parts| parts.1.len() >= MIN_QUOTIENT_SCALE)?;
+        Some((fraction.len(), format!("{whole}{fraction}").parse::<i128>().ok()?))
+    };
+    parts(rounded).is_some_and(|(scale, digits)| parts(truncated) == Some((scale, digits - digits.signum())))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -88,6 +106,21 @@ mod tests {
             ("NULL", "0", false),
         ] {
             assert_eq!((cells_agree(a, b), cells_agree(b, a)), (agree, agree), "{a} and {b}");
+        }
+    }
+
+    #[test]
+    fn a_truncated_quotient_is_at_most_one_digit_nearer_to_zero() {
+        let answer = |cell: &str| Answer(vec![vec![cell.to_owned()]]);
+        for (rounded, truncated, agree) in [
+            ("26.169492", "26.169491", true),
+            ("-26.169492", "-26.169491", true),
+            ("26.169491", "26.169492", false),
+            ("26.169493", "26.169491", false),
+            ("26.17", "26.16", false),
+        ] {
+            assert_eq!(answer(rounded).check_truncated(&answer(truncated)).is_ok(), agree, "{rounded}");
+            assert!(answer(rounded).check(&answer(truncated)).is_err());
         }
     }
 

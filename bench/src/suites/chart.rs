@@ -2,6 +2,8 @@
 //!
 //! The axis is logarithmic, so a ratio is the same distance on every row.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
@@ -30,6 +32,13 @@ const COLOURS: [RGBColor; 6] = [
 pub fn draw(heading: &str, tables: &[Table]) -> Result<String> {
     let height = |table: &Table| FRAME_HEIGHT + ROW_HEIGHT * table.lines.len() as u32;
     let size = (WIDTH, HEADING_HEIGHT + tables.iter().map(height).sum::<u32>());
+    let mut engines: Vec<&str> = Vec::new();
+    for engine in tables.iter().flat_map(|table| &table.engines) {
+        if !engines.contains(engine) {
+            engines.push(engine);
+        }
+    }
+    let colours = engines.into_iter().zip(COLOURS.into_iter().cycle()).collect();
     let mut svg = String::new();
     {
         let page = SVGBackend::with_string(&mut svg, size).into_drawing_area();
@@ -38,7 +47,7 @@ pub fn draw(heading: &str, tables: &[Table]) -> Result<String> {
         let mut rest = page.split_vertically(HEADING_HEIGHT).1;
         for table in tables {
             let (area, below) = rest.split_vertically(height(table));
-            panel(&area, table)?;
+            panel(&area, table, &colours)?;
             rest = below;
         }
         page.present()?;
@@ -46,7 +55,11 @@ pub fn draw(heading: &str, tables: &[Table]) -> Result<String> {
     Ok(svg)
 }
 
-fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, table: &Table) -> Result<()> {
+fn panel(
+    area: &DrawingArea<SVGBackend<'_>, Shift>,
+    table: &Table,
+    colours: &HashMap<&str, RGBColor>,
+) -> Result<()> {
     let values =
         table.lines.iter().flat_map(|line| &line.values).flatten().copied().filter(|&value| value > 0.0);
     let (Some(least), Some(most)) = (values.clone().reduce(f64::min), values.reduce(f64::max)) else {
@@ -57,9 +70,10 @@ fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, table: &Table) -> Result<()>
     let (mut left, rows) = (20 + (longest_name * CHARACTER_WIDTH) as i32, table.lines.len() as i32);
     let mut chart = ChartBuilder::on(&area)
         .margin(10)
+        .margin_right(40)
         .x_label_area_size(40)
         .y_label_area_size(left)
-        .build_cartesian_2d((least / 1.5..most * 1.5).log_scale(), -1..rows)?;
+        .build_cartesian_2d((10f64.powf((least / 1.1).log10().floor())..most * 1.2).log_scale(), -1..rows)?;
     // The first line is at the top.
     let name = |&y: &i32| {
         table.lines.get((rows - 1 - y) as usize).map_or_else(String::new, |line| line.name.clone())
@@ -75,7 +89,8 @@ fn panel(area: &DrawingArea<SVGBackend<'_>, Shift>, table: &Table) -> Result<()>
         .y_labels(table.lines.len() + 2)
         .y_label_formatter(&name)
         .draw()?;
-    for (index, (engine, colour)) in table.engines.iter().zip(COLOURS.iter().cycle()).enumerate() {
+    for (index, engine) in table.engines.iter().enumerate() {
+        let colour = colours[engine];
         let style = if index == 0 { colour.filled() } else { colour.stroke_width(2) };
         let points = (0..rows).rev().zip(&table.lines).filter_map(|(y, line)| Some((line.values[index]?, y)));
         chart.draw_series(

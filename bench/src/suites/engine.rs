@@ -113,12 +113,14 @@ pub fn median(values: &mut [f64]) -> f64 {
 pub struct Measured {
     pub engine: &'static str,
     pub outcomes: HashMap<String, Result<Timed>>,
+    /// Checks another engine's answer against one of these.
+    pub check: fn(&Answer, &Answer) -> Result<()>,
 }
 
 impl Measured {
     pub fn new(engine: &'static str) -> Self {
         eprintln!("Timing {engine}");
-        Self { engine, outcomes: HashMap::new() }
+        Self { engine, outcomes: HashMap::new(), check: Answer::check }
     }
 
     pub async fn of(

@@ -130,9 +130,7 @@ impl Report {
             for each in &engines {
                 let fault = match (engines[0].outcomes.get(name), each.outcomes.get(name)) {
                     (_, Some(Err(error))) => Some(format!("{} failed: {error:#}", each.engine)),
-                    (Some(Ok(ours)), Some(Ok(theirs))) => ours
-                        .answer
-                        .check(&theirs.answer)
+                    (Some(Ok(ours)), Some(Ok(theirs))) => (each.check)(&ours.answer, &theirs.answer)
                         .err()
                         .map(|error| format!("against {}, {error}", each.engine)),
                     _ => None,

@@ -10,6 +10,7 @@ use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use anyhow::Result;
+use tideline_bench::answer::Answer;
 use tideline_bench::tpch::{self, QUERIES};
 
 use crate::attached::Cluster;
@@ -140,7 +141,11 @@ pub async fn run(Args { scale: Scale { sf }, cases, options }: Args, setup: &Set
         let mut peer =
             Peer::with_tables(setup, kind, &files.collect::<Result<Vec<_>>>()?, &mut report).await?;
         if has_queries {
-            theirs.push((kind, Measured::of(kind.name(), &mut peer, &queries, options.runs).await));
+            let mut measured = Measured::of(kind.name(), &mut peer, &queries, options.runs).await;
+            if matches!(kind, Kind::DataFusionMemory | Kind::DataFusionParquet) {
+                measured.check = Answer::check_truncated;
+            }
+            theirs.push((kind, measured));
         }
         if has_points {
             points.push(point::measure(kind.name(), &mut peer, sf).await);
