@@ -26,8 +26,11 @@ const REWRITE_RATIO: usize = 4;
 const MAX_LAYERS: usize = 6;
 /// A partial compaction leaves a delta alone if it is this many times the size of all after it.
 const TIER_RATIO: usize = 2;
-/// Bounds a compaction's memory. A segment with more layers is merged in steps, the oldest first.
-pub(crate) const MAX_MERGED_LAYERS: usize = 8;
+/// Bounds a compaction's memory: it holds a pack of each layer, and those weigh as much as this many full ones
+/// at most. A segment with more layers is merged in steps, the oldest first.
+pub(crate) const MERGED_PACKS: usize = 8;
+/// However small their packs are.
+const MAX_MERGED_LAYERS: usize = 32;
 
 /// A segment's need for compaction.
 pub(crate) struct Need {
@@ -94,10 +97,12 @@ impl Need {
         forgotten: &[ColumnId],
     ) -> Result<Compacted> {
         let keep = self.keep.min(source.layers.len().saturating_sub(2));
-        let forgets_deletes = keep == 0 && source.layers.len() <= MAX_MERGED_LAYERS;
-        let source = match source.layers.get(..keep + MAX_MERGED_LAYERS) {
-            Some(first) => Segment::new(source.range.clone(), first.to_vec(), source.marked_rows()),
-            None => source,
+        let end = keep + mergeable(&source.layers[keep..], context.config.pack_bytes)?;
+        let is_whole = end == source.layers.len();
+        let forgets_deletes = keep == 0 && is_whole;
+        let source = match is_whole {
+            true => source,
+            false => Segment::new(source.range.clone(), source.layers[..end].to_vec(), source.marked_rows()),
         };
         let runs = source.runs().skip(keep).collect_vec();
         let mut types = Types::default();
@@ -129,6 +134,20 @@ impl Need {
         }
         Ok(Compacted { source, keep, merged })
     }
+}
+
+/// How many of the first layers one step takes. The further compaction is behind, the more deltas then share
+/// one rewrite of the stable data, which is how it catches up.
+fn mergeable(layers: &[Arc<Layer>], pack_bytes: usize) -> Result<usize> {
+    let (mut count, mut bytes) = (0, 0);
+    for layer in layers.iter().take(MAX_MERGED_LAYERS) {
+        bytes += layer.run.index()?.packs.iter().map(|pack| pack.bytes).max().unwrap_or(0);
+        if count >= MERGED_PACKS && bytes > pack_bytes.saturating_mul(MERGED_PACKS) {
+            break;
+        }
+        count += 1;
+    }
+    Ok(count)
 }
 
 /// Sizes runs so that the live rows of a segment fall into equal parts.

@@ -25,8 +25,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// The most packs that a compaction holds: one of each layer that it merges, and two copies of those.
-    pub const COMPACTION_PACKS: usize = 3 * crate::compact::MAX_MERGED_LAYERS;
+    /// The most full packs that a compaction holds: one of each layer that it merges, and two copies of those.
+    pub const COMPACTION_PACKS: usize = 3 * crate::compact::MERGED_PACKS;
     /// The most packs that a [`Stager`](crate::Stager) holds: what it has gathered, joined and encoded.
     pub const STAGING_PACKS: usize = 6;
 }

@@ -31,6 +31,8 @@ const FORMAT_KEY: &str = "tideline.format";
 const INDEX_KEY: &str = "tideline.index";
 /// A string column whose dictionary outgrows this is written plainly for the rest of the pack.
 const DICTIONARY_BYTES: usize = 16 << 10;
+/// A page is encoded and compressed while it is still in the processor's cache.
+const PAGE_BYTES: usize = 128 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct StoredIndex {
@@ -103,6 +105,7 @@ fn properties(schema: &Schema) -> WriterProperties {
         .set_compression(Compression::LZ4_RAW)
         .set_dictionary_enabled(false)
         .set_dictionary_page_size_limit(DICTIONARY_BYTES)
+        .set_data_page_size_limit(PAGE_BYTES)
         .set_statistics_enabled(EnabledStatistics::None)
         .set_offset_index_disabled(true);
     for field in schema.fields() {

@@ -21,9 +21,6 @@ use crate::rows::{Converter, KeyRange, Undecoded};
 /// Marks the writes of a flashback in a command's header.
 const FLASHBACK_FLAG: u64 = 8;
 
-/// How much of one region's log is read at a time.
-const FETCH_BYTES: usize = 1 << 20;
-
 /// Whether apply stops once the drive's allowance is used up.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stop {
@@ -78,10 +75,31 @@ impl Mutation {
 }
 
 impl Machine {
+    /// Applies a region's entries up to `last`, as far as this drive may. `at_hand` is the end of its log, which
+    /// need not be read back.
+    pub(super) fn apply_up_to(
+        &mut self,
+        id: RegionId,
+        last: LogIndex,
+        mut at_hand: Vec<raft::eraftpb::Entry>,
+    ) -> Result<()> {
+        at_hand.retain(|entry| entry.index <= last.0);
+        let last_to_read = at_hand.first().map_or(last, |first| LogIndex(first.index - 1));
+        let applied = |machine: &mut Self| machine.state_mut(id).map(|state| state.applied);
+        if applied(self).is_some_and(|applied| applied < last_to_read) {
+            self.apply_from_log(id, last_to_read, Stop::WhenSpent)?;
+        }
+        if applied(self) == Some(last_to_read) {
+            self.apply_entries(id, at_hand.into_iter().map(Into::into), Stop::WhenSpent)?;
+        }
+        Ok(())
+    }
+
     /// Applies some next entries of a region's own log, up to `last`. Returns whether it got anywhere.
     pub(super) fn apply_from_log(&mut self, id: RegionId, last: LogIndex, stop: Stop) -> Result<bool> {
         let Some(state) = self.peers.get_mut(&id).map(|peer| &mut peer.state) else { return Ok(false) };
-        let entries = self.disks.log.entries(state.peer_id(), state.applied.next(), last, FETCH_BYTES);
+        let entries =
+            self.disks.log.entries(state.peer_id(), state.applied.next(), last, self.allowance_bytes);
         let entries =
             entries.inspect_err(|error| state.fault(Scope::Log, Source::Disk, error)).unwrap_or_default();
         let before = self.steps;

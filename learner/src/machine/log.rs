@@ -42,11 +42,15 @@ pub enum LogChange {
 }
 
 impl LogChange {
-    pub(super) fn data_bytes(&self) -> usize {
+    pub(super) fn entries(&self) -> Option<&[Entry]> {
         match self {
-            Self::Append(entries) => entries.iter().map(|entry| entry.data.len()).sum(),
-            Self::Outline(_) | Self::Clear => 0,
+            Self::Append(entries) => Some(entries),
+            Self::Outline(_) | Self::Clear => None,
         }
+    }
+
+    pub(super) fn data_bytes(&self) -> usize {
+        self.entries().into_iter().flatten().map(|entry| entry.data.len()).sum()
     }
 }
 

@@ -31,7 +31,6 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use apply::Stop;
 pub(crate) use apply::row_of;
 use bytes::Bytes;
 pub use checkpoint::{Checkpoint, Edit, MetaStore};
@@ -57,9 +56,12 @@ use crate::snapshot::Stores;
 use crate::{ReadError, Result};
 
 /// Bytes of entries and long values applied in one drive, so that messages and reads get their turn during a backlog.
-const APPLY_BYTES_PER_DRIVE: usize = 4 << 20;
+pub(crate) const APPLY_BYTES_PER_DRIVE: usize = 4 << 20;
 /// How often a peer that needs a snapshot checks that its leader knows.
 const SNAPSHOT_REMINDER: Duration = Duration::from_secs(1);
+
+/// The entries that one drive has stored. It applies them from memory if it can.
+type Appended = BTreeMap<PeerId, Vec<raft::eraftpb::Entry>>;
 
 /// Where a machine keeps things.
 #[derive(Clone)]
@@ -196,9 +198,9 @@ impl Machine {
             self.peers.entry(id).and_modify(|peer| peer.alarm = None);
         }
         self.roll_call();
-        self.store_logs()?;
+        let appended = self.store_logs()?;
         self.note_arrivals();
-        self.apply_committed()?;
+        self.apply_committed(appended)?;
         self.spill();
         for id in std::mem::take(&mut self.active) {
             self.attend(id);
@@ -220,7 +222,7 @@ impl Machine {
     }
 
     /// One write, and at most one sync, for every active peer. Replies leave only after it.
-    fn store_logs(&mut self) -> Result<()> {
+    fn store_logs(&mut self) -> Result<Appended> {
         let (mut changes, mut pending) = (Vec::new(), Vec::new());
         for id in &self.active {
             if let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.has_pending()) {
@@ -228,6 +230,8 @@ impl Machine {
             }
         }
         self.growth.backlog_bytes += changes.iter().map(|(_, change)| change.data_bytes()).sum::<usize>();
+        let appended =
+            changes.iter().filter_map(|(peer, change)| Some((*peer, change.entries()?.to_vec()))).collect();
         if !changes.is_empty() {
             self.disks.log.write(changes, pending.iter().any(|(_, pending)| pending.must_sync))?;
         }
@@ -235,10 +239,10 @@ impl Machine {
             let replies = self.peers.get_mut(&id).map(|peer| peer.stored(pending));
             self.effects.extend(replies.into_iter().flatten().map(Effect::send));
         }
-        Ok(())
+        Ok(appended)
     }
 
-    fn apply_committed(&mut self) -> Result<()> {
+    fn apply_committed(&mut self, mut appended: Appended) -> Result<()> {
         let mut order: Vec<RegionId> = self.active.iter().copied().collect();
         let after_last = order.partition_point(|id| *id <= self.last_applied);
         order.rotate_left(after_last);
@@ -247,7 +251,8 @@ impl Machine {
         for id in order {
             let may_apply = could_apply && self.allowance_bytes > 0;
             if let Some(peer) = self.peers.get(&id).filter(|peer| may_apply && peer.has_unapplied()) {
-                self.apply_from_log(id, peer.log().applicable(), Stop::WhenSpent)?;
+                let at_hand = appended.remove(&peer.state.peer_id()).unwrap_or_default();
+                self.apply_up_to(id, peer.log().applicable(), at_hand)?;
                 self.last_applied = id;
             }
         }

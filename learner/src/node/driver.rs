@@ -17,12 +17,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use super::tasks::Tasks;
 use super::transport::Transport;
 use crate::disk::{DiskCondition, DiskUsage, Space};
-use crate::machine::{Checkpoint, Effect, Machine, Read, ReadId};
+use crate::machine::{APPLY_BYTES_PER_DRIVE, Checkpoint, Effect, Machine, Read, ReadId};
 use crate::schema::Schemas;
 use crate::{Error, ReadError, Result};
 
 /// The machine is driven at least once in this many jobs.
 const MAX_JOBS_PER_DRIVE: usize = 1024;
+/// And once in this many bytes of messages. It is less than a drive applies, so a backlog shrinks while apply can
+/// run. It also keeps the log's batches small, each of which is unpacked whole to read any entry.
+const MAX_MESSAGE_BYTES_PER_DRIVE: usize = APPLY_BYTES_PER_DRIVE / 2;
 /// Calls to the cluster about locks and silent regions. More wait their turn.
 const MAX_INQUIRIES: usize = 64;
 const SCHEMA_PAUSE: Duration = Duration::from_millis(5);
@@ -52,6 +55,8 @@ pub(super) struct Driver {
     inquiries: Arc<Semaphore>,
     /// The room that messages took in the queue. It is given back once they are stored and apply keeps up.
     rooms: Vec<OwnedSemaphorePermit>,
+    /// The size of the messages taken since the last drive.
+    undriven_bytes: usize,
 }
 
 fn stopped() -> ReadError {
@@ -107,6 +112,7 @@ impl Mailbox {
             for rejected in messages.into_iter().filter_map(|message| driver.machine.receive(message).err()) {
                 tracing::warn!("dropped a message for {rejected}");
             }
+            driver.undriven_bytes += room.num_permits();
             driver.rooms.push(room);
             Ok(())
         });
@@ -157,6 +163,7 @@ impl Driver {
             tasks: tasks.clone(),
             inquiries: Arc::new(Semaphore::new(MAX_INQUIRIES)),
             rooms: Vec::new(),
+            undriven_bytes: 0,
         };
         let alarm = mailbox.clone();
         tasks.on_stop(move || alarm.post(|_| ()));
@@ -175,11 +182,13 @@ impl Driver {
             self.carry_out_effects();
             let first = jobs.recv_deadline(wake_at).ok();
             self.machine.set_time(self.started.elapsed());
-            first
-                .into_iter()
-                .chain(jobs.try_iter())
-                .take(MAX_JOBS_PER_DRIVE)
-                .try_for_each(|job| job(&mut self))?;
+            self.undriven_bytes = 0;
+            for job in first.into_iter().chain(jobs.try_iter()).take(MAX_JOBS_PER_DRIVE) {
+                job(&mut self)?;
+                if self.undriven_bytes >= MAX_MESSAGE_BYTES_PER_DRIVE {
+                    break;
+                }
+            }
             // A reader's request need not wait for the sync of other regions' appends.
             self.carry_out_effects();
         }
