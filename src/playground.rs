@@ -126,7 +126,9 @@ async fn serve(args: &Args, has_joined: &mut bool) -> Result<()> {
             } else if has_sample {
                 playground.load_sample().await?;
             }
-            replica.readable().await;
+            if args.replicas > 0 {
+                replica.readable().await;
+            }
             subject.set_ready();
             println!("Ready. Try `{hint} \"SELECT * FROM tideline.tables\"`");
             if has_sample {

@@ -25,3 +25,10 @@ async fn the_replica_answers_all_22_queries_as_the_row_store_does() -> Result<()
     assert_eq!(empty, [0; 0], "these queries compared no rows");
     server.stop().await
 }
+
+#[tokio::test]
+async fn a_playground_with_tables_and_no_replica_becomes_ready() -> Result<()> {
+    let server = playground(&["--tpch", "0.001", "--replicas", "0"]).await?;
+    assert_eq!(server.session().await?.integer("SELECT count(*) FROM nation").await?, 25);
+    server.stop().await
+}

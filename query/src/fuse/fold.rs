@@ -124,9 +124,14 @@ impl Folder {
             let frame = input.frame(position)?;
             Some(Bounds(frame.base.try_into().ok()?, frame.max.try_into().ok()?))
         };
-        let Some(bounds) = self.program.prove(input.rows, column_bounds) else { return Ok(false) };
+        let Some(bounds) = self.program.prove(column_bounds) else { return Ok(false) };
         let Some(keys) = Keys::of(pack, &self.program.keys)? else { return Ok(false) };
         let combinations = keys.combinations();
+        if combinations == 1 && self.fold_plain(&input, &keys) {
+            return Ok(true);
+        } else if !self.program.sums_fit(input.rows, &bounds) {
+            return Ok(false);
+        }
         let copies = if (2..=FEW_COMBINATIONS).contains(&combinations) { COPIES } else { 1 };
         let spare = combinations * copies;
         let mut sweeps = self.sweeps(&input, spare + 1);
@@ -135,8 +140,7 @@ impl Folder {
             turns.as_chunks_mut::<COPIES>().0.fill(std::array::from_fn(|copy| (copy * combinations) as u16));
         }
 
-        let is_summed = combinations == 1 && self.sum_offsets(&input, &mut sweeps);
-        for start in (0..if is_summed { 0 } else { input.rows }).step_by(CHUNK_ROWS) {
+        for start in (0..input.rows).step_by(CHUNK_ROWS) {
             let rows = CHUNK_ROWS.min(input.rows - start);
             let chunk = input.indices.map_or(Chunk::From(start), |indices| Chunk::At(&indices[start..]));
             self.run_steps(&input, &bounds, chunk, rows);
@@ -154,10 +158,9 @@ impl Folder {
             let tallies = self.groups.tallies(&keys, slot % combinations, self.program.totals.len());
             for sweep in &sweeps {
                 let Cell(cell) = &sweep.cells[slot];
-                sweep
-                    .totals
-                    .iter()
-                    .for_each(|(total, place)| tallies[*total].add(sweep.reduce, cell[0], cell[*place]));
+                sweep.totals.iter().for_each(|(total, place)| {
+                    tallies[*total].add(sweep.reduce, cell[0], cell[*place].into())
+                });
             }
         }
         Ok(true)
@@ -190,27 +193,30 @@ impl Folder {
         sweeps
     }
 
-    /// Takes in a whole pack of one group at its narrow width, if all its totals are sums of plain columns.
-    fn sum_offsets(&self, input: &Input<'_>, sweeps: &mut [Sweep]) -> bool {
-        let frame = |step: &usize| match self.program.steps[*step] {
-            Step::Column(column) => {
-                input.frame(column).filter(|frame| frame.max - frame.base <= u32::MAX.into())
-            }
+    /// Takes in a pack of one group at its narrow width, if its totals are all of plain columns. The extremes of
+    /// a whole pack are its frame's.
+    fn fold_plain(&mut self, input: &Input<'_>, keys: &Keys) -> bool {
+        let frame = |step: usize| match self.program.steps[step] {
+            Step::Column(column) => input.frame(column),
             _ => None,
         };
-        let suits = |sweep: &Sweep| {
-            sweep.reduce == Reduce::Sum && sweep.lanes.iter().all(|step| frame(step).is_some())
-        };
-        if input.indices.is_some() || !sweeps.iter().all(suits) {
+        let suits =
+            |(reduce, step)| frame(step).is_some() && (reduce == Reduce::Sum || input.selected.is_none());
+        if input.indices.is_some() || !self.program.totals.iter().filter_map(|total| total.of).all(suits) {
             return false;
         }
-        for Sweep { mask, lanes, cells, .. } in sweeps {
-            let Cell([count, totals @ ..]) = &mut cells[0];
-            *count = kernels::count(input.rows, mask.as_deref());
-            for (total, frame) in totals.iter_mut().zip(lanes.iter().filter_map(frame)) {
-                let offsets =
-                    with_offsets!(&frame.offsets, offsets => kernels::sum_offsets(offsets, mask.as_deref()));
-                *total = (frame.base as i64).wrapping_mul(*count).wrapping_add(offsets);
+        let tallies = self.groups.tallies(keys, 0, self.program.totals.len());
+        for (tally, total) in tallies.iter_mut().zip(&self.program.totals) {
+            let mask = input.mask(total.columns);
+            let count = kernels::count(input.rows, mask.as_deref());
+            match total.of.and_then(|(reduce, step)| Some((reduce, frame(step)?))) {
+                None => tally.add(Reduce::Sum, count, 0),
+                Some((Reduce::Min, frame)) => tally.add(Reduce::Min, count, frame.base),
+                Some((Reduce::Max, frame)) => tally.add(Reduce::Max, count, frame.max),
+                Some((Reduce::Sum, frame)) => {
+                    let offsets = with_offsets!(&frame.offsets, offsets => kernels::sum_offsets(offsets, mask.as_deref()));
+                    tally.add(Reduce::Sum, count, frame.base * i128::from(count) + offsets);
+                }
             }
         }
         true

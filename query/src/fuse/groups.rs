@@ -112,13 +112,13 @@ pub(super) struct Tally {
 }
 
 impl Tally {
-    pub(super) fn add(&mut self, reduce: Reduce, rows: i64, value: i64) {
+    pub(super) fn add(&mut self, reduce: Reduce, rows: i64, value: i128) {
         self.value = match reduce {
             _ if rows == 0 => return,
-            _ if self.rows == 0 => value.into(),
-            Reduce::Sum => self.value + i128::from(value),
-            Reduce::Min => self.value.min(value.into()),
-            Reduce::Max => self.value.max(value.into()),
+            _ if self.rows == 0 => value,
+            Reduce::Sum => self.value + value,
+            Reduce::Min => self.value.min(value),
+            Reduce::Max => self.value.max(value),
         };
         self.rows += rows as u64;
     }
@@ -184,8 +184,10 @@ impl Groups {
 fn state_value(state: State, tallies: &[Tally]) -> Option<Value> {
     Some(Value::Integer(match state {
         State::Count(total) => tallies[total].rows.into(),
-        State::Value(total) if tallies[total].rows == 0 => return None,
-        State::Value(total) => tallies[total].value,
+        State::Value(total, _) if tallies[total].rows == 0 => return None,
+        State::Value(total, each) => {
+            tallies[total].value + i128::from(each) * i128::from(tallies[total].rows)
+        }
     }))
 }
 

@@ -106,10 +106,17 @@ pub(super) fn count(rows: usize, mask: Option<&[u64]>) -> i64 {
     count
 }
 
-/// Adds up a pack's offsets of at most 32 bits whose bit is set in `mask`, or all. Their halves are added apart,
-/// in lanes of 32 bits, which the rows of a pack cannot overflow.
+/// Adds up a pack's offsets whose bit is set in `mask`, or all.
+pub(super) fn sum_offsets<T: ArrowNativeType>(offsets: &[T], mask: Option<&[u64]>) -> i128 {
+    let upper = if size_of::<T>() > 4 { sum_bits::<T, 32>(offsets, mask) } else { 0 };
+    (i128::from(upper) << 32) + i128::from(sum_bits::<T, 0>(offsets, mask))
+}
+
+/// The same for the 32 bits of each from bit `FROM` on. Their halves are added apart, in lanes of 32 bits, which
+/// the rows of a pack cannot overflow.
 #[multiversion(targets("x86_64+avx2"))]
-pub(super) fn sum_offsets<T: ArrowNativeType>(offsets: &[T], mask: Option<&[u64]>) -> i64 {
+fn sum_bits<T: ArrowNativeType, const FROM: u32>(offsets: &[T], mask: Option<&[u64]>) -> i64 {
+    let part = |offset: &T| (offset.as_usize() as u64 >> FROM) as u32;
     const LANES: usize = 32;
     let bits = |group: usize| mask.map_or(u32::MAX, |mask| (mask[group / 2] >> (group % 2 * LANES)) as u32);
     let (groups, rest) = offsets.as_chunks::<LANES>();
@@ -117,15 +124,14 @@ pub(super) fn sum_offsets<T: ArrowNativeType>(offsets: &[T], mask: Option<&[u64]
     for (group, offsets) in groups.iter().enumerate() {
         let bits = bits(group);
         for lane in 0..LANES {
-            let offset =
-                offsets[lane].as_usize() as u32 & u32::from(bits & BITS[lane] as u32 != 0).wrapping_neg();
+            let offset = part(&offsets[lane]) & u32::from(bits & BITS[lane] as u32 != 0).wrapping_neg();
             all[lane] = all[lane].wrapping_add(offset);
             high[lane] += offset >> 16;
         }
     }
     let lane = |(all, high): (u32, u32)| (i64::from(high) << 16) + i64::from(all.wrapping_sub(high << 16));
     let rest = rest.iter().enumerate().filter(|(row, _)| bits(groups.len()) >> row & 1 == 1);
-    all.into_iter().zip(high).map(lane).chain(rest.map(|(_, offset)| offset.as_usize() as i64)).sum()
+    all.into_iter().zip(high).map(lane).chain(rest.map(|(_, offset)| i64::from(part(offset)))).sum()
 }
 
 /// Each bit of a word on its own: testing against a table vectorises better than shifting.

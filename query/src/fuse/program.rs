@@ -2,7 +2,7 @@
 //!
 //! A decimal is its digits without the point, so `price * (1 - discount)` at scale 2 is
 //! `price * (100 - discount)`. A step that occurs twice is kept once, and so is a total: `sum(x)` and `avg(x)`
-//! share theirs.
+//! share theirs, and so does `sum(x + 1)`.
 
 use std::sync::Arc;
 
@@ -59,7 +59,8 @@ pub(super) struct Total {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum State {
     Count(usize),
-    Value(usize),
+    /// With a constant that it lacks for each row.
+    Value(usize, i64),
 }
 
 /// The least and the greatest value.
@@ -207,12 +208,18 @@ impl Program {
             () if function.is::<Max>() => Some(Reduce::Max),
             () => return None,
         };
-        let of = match reduce {
-            Some(reduce) => Some((reduce, self.values(argument)?)),
-            None => None,
-        };
+        let (mut of, mut each) = (None, 0);
+        if let Some(reduce) = reduce {
+            let mut step = self.values(argument)?;
+            if let (Reduce::Sum, Step::Add(varying, constant)) = (reduce, self.steps[step])
+                && let Step::Constant(constant) = self.steps[constant]
+            {
+                (step, each) = (varying, constant);
+            }
+            of = Some((reduce, step));
+        }
         let total = intern(&mut self.totals, Total { of, columns: argument.columns });
-        self.states.push(if of.is_some() { State::Value(total) } else { State::Count(total) });
+        self.states.push(if of.is_some() { State::Value(total, each) } else { State::Count(total) });
         Some(())
     }
 
@@ -294,8 +301,8 @@ impl Program {
         Some(intern(&mut self.steps, step)).filter(|position| *position < MAX_STEPS)
     }
 
-    /// The bounds of each step in a pack of `rows`, or `None` unless no step and no sum can overflow.
-    pub(super) fn prove(&self, rows: usize, column: impl Fn(usize) -> Option<Bounds>) -> Option<Vec<Bounds>> {
+    /// The bounds of each step in a pack, or `None` unless no step can overflow.
+    pub(super) fn prove(&self, column: impl Fn(usize) -> Option<Bounds>) -> Option<Vec<Bounds>> {
         let mut all: Vec<Bounds> = Vec::with_capacity(self.steps.len());
         for step in &self.steps {
             all.push(match *step {
@@ -308,12 +315,14 @@ impl Program {
                 Step::Multiply(a, b) => all[a].multiply(all[b])?,
             });
         }
-        let sum_fits = |total: &Total| match total.of {
-            Some((Reduce::Sum, step)) => all[step].multiply(Bounds(0, rows as i64)).is_some(),
+        self.limits.iter().all(|(step, limits)| all[*step].within(*limits)).then_some(all)
+    }
+
+    /// Whether no sum of so many rows can overflow, given the bounds of the steps.
+    pub(super) fn sums_fit(&self, rows: usize, bounds: &[Bounds]) -> bool {
+        self.totals.iter().all(|total| match total.of {
+            Some((Reduce::Sum, step)) => bounds[step].multiply(Bounds(0, rows as i64)).is_some(),
             Some((Reduce::Min | Reduce::Max, _)) | None => true,
-        };
-        let fits = self.limits.iter().all(|(step, limits)| all[*step].within(*limits))
-            && self.totals.iter().all(sum_fits);
-        fits.then_some(all)
+        })
     }
 }

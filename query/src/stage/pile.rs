@@ -186,16 +186,9 @@ pub(super) fn hashes<'a>(
     Ok(hashes)
 }
 
-/// For [`Pile::deal`].
-pub(super) fn by_hash(
-    keys: Vec<usize>,
-    parts: usize,
-    seed: u64,
-) -> impl Fn(&RecordBatch) -> Result<Vec<u32>> {
-    move |batch| {
-        let hashes = hashes(keys.iter().map(|key| batch.column(*key)), batch.num_rows(), seed)?;
-        Ok(hashes.into_iter().map(|hash| (((hash >> 32) * parts as u64) >> 32) as u32).collect())
-    }
+/// For [`Pile::deal`]. It goes by the upper halves of the hashes, and leaves the lower ones to tables.
+pub(super) fn parts_by(hashes: &[u64], parts: usize) -> Vec<u32> {
+    hashes.iter().map(|hash| (((hash >> 32) * parts as u64) >> 32) as u32).collect()
 }
 
 pub(super) fn compact(batch: RecordBatch) -> Result<RecordBatch> {

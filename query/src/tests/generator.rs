@@ -80,12 +80,21 @@ async fn random_queries_get_mysqls_answer_or_an_error() {
     let queries: Vec<_> = seeds.clone().map(|seed| grammar.query(seed)).collect();
     let fixtures = [Layout::Delta, Layout::Stable, Layout::Mixed, Layout::Restarted].map(load);
     let (mut tally, mut wrong) = (BTreeMap::<String, usize>::new(), 0);
+    let contradictions = std::fs::read_to_string(format!("{FOLDER}/contradictions.txt")).unwrap();
+    let contradictions = Vec::from_iter(contradictions.lines().filter(|line| line.starts_with("SELECT")));
+    let reworded = |sql: &str| Some(contradictions.chunks(2).find(|pair| pair[0] == sql)?[1].to_owned());
     for ((seed, sql), theirs) in seeds.zip(&queries).zip(oracle::ask(&queries)) {
         let ours = fixtures[seed as usize % fixtures.len()].run(sql).await;
         let is_ordered =
             sql.starts_with("SELECT a.id FROM") && sql.contains("ORDER BY") || sql.ends_with("LIMIT 5");
         let verdict = match (&ours, &theirs) {
             (Ok(ours), Ok(theirs)) if ours.agrees(sql, theirs, is_ordered) => "the same rows".into(),
+            (Ok(ours), Ok(_))
+                if let Some(Ok(theirs)) = reworded(sql).and_then(|sql| oracle::ask(&[sql]).pop())
+                    && ours.agrees(sql, &theirs, is_ordered) =>
+            {
+                "MySQL's rows for a query that means the same".into()
+            }
             (Err(error), Err(_)) if error.kind != ErrorKind::Internal => "an error from both".into(),
             (Err(error), Ok(_)) if error.kind == ErrorKind::Unsupported => {
                 format!("refused: {:.40}", error.message)

@@ -185,7 +185,20 @@ fn aggregate_query(rng: &mut StdRng) -> String {
             4 | 5 => format!("sum({})", number(rng, 2)),
             _ => format!(
                 "sum({})",
-                pick(rng, &["tiny", "small", "price", "id", "id * tiny", "small - id", "id * id"])
+                pick(
+                    rng,
+                    &[
+                        "tiny",
+                        "small",
+                        "price",
+                        "id",
+                        "id * tiny",
+                        "small - id",
+                        "id * id",
+                        "small + 7",
+                        "big"
+                    ]
+                )
             ),
         };
         outputs.push(format!("{aggregate} as a{position}"));

@@ -170,6 +170,7 @@ impl Binder<'_> {
         users: Vec<&mut Expr>,
     ) -> Result<LogicalPlan> {
         let (known, mut replaced) = (by.implied(&by.values, |_| true), HashMap::new());
+        by.drop_computed();
         // DataFusion has a quick way with a distinct aggregate only if it is alone.
         if !calls.aggregates.borrow().iter().any(|call| call.is_distinct) {
             for value in by.take_redundant() {
@@ -294,6 +295,23 @@ impl Grouping<'_> {
             known.extend(dependency.implied.iter().cloned());
         }
         known
+    }
+
+    /// Drops the keys that are computed from the integers and dates among the others, and so can be afterwards.
+    fn drop_computed(&mut self) {
+        let plain = self.values.iter().filter(|key| key.ty.is_integer() || key.ty.has_date());
+        let plain: HashSet<_> = plain.filter_map(|key| key.expr.try_as_col().cloned()).collect();
+        let is_opaque = |expr: &Expr| {
+            Ok(is_subquery(expr) || expr.is_volatile_node() || matches!(expr, Expr::OuterReferenceColumn(..)))
+        };
+        let is_computed = |Typed { expr, .. }: &Typed| {
+            expr.try_as_col().is_none()
+                && expr.column_refs().into_iter().all(|column| plain.contains(column))
+                && expr.exists(is_opaque).is_ok_and(|is_opaque| !is_opaque)
+        };
+        if !self.is_rollup && !self.values.iter().all(is_computed) {
+            self.values.retain(|key| !is_computed(key));
+        }
     }
 
     /// Takes out the keys that follow from the integers and dates among the others, and so cannot split a group.

@@ -190,12 +190,17 @@ fn substring_index<'a>(text: &'a [u8], delimiter: &[u8], count: i128) -> &'a [u8
     if count == 0 || delimiter.is_empty() {
         return b"";
     }
-    let found: Vec<_> = memmem::find_iter(text, delimiter).collect();
-    match usize::try_from(if count > 0 { count - 1 } else { found.len() as i128 + count })
-        .ok()
-        .and_then(|at| found.get(at))
-    {
-        Some(at) if count > 0 => &text[..*at],
+    // A searcher takes longer to make than a row does to search for a short delimiter.
+    let find = |from: usize| match delimiter {
+        [first, ..] if delimiter.len() <= size_of::<u64>() => memchr::memchr_iter(*first, &text[from..])
+            .map(|at| from + at)
+            .find(|at| text[*at..].starts_with(delimiter)),
+        _ => memmem::find(&text[from..], delimiter).map(|at| from + at),
+    };
+    let found = || std::iter::successors(find(0), |at| find(at + delimiter.len()));
+    let wanted = if count > 0 { count - 1 } else { found().count() as i128 + count };
+    match usize::try_from(wanted).ok().and_then(|at| found().nth(at)) {
+        Some(at) if count > 0 => &text[..at],
         Some(at) => &text[at + delimiter.len()..],
         None => text,
     }

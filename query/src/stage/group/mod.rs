@@ -4,16 +4,17 @@
 //! is full. The states are then dealt by key into parts of about that size, and each part is merged by itself.
 //! The aggregates are DataFusion's own.
 
-mod keys;
+mod hashed;
+mod table;
+mod window;
 
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::SchemaRef;
+use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt64Array};
+use arrow::datatypes::{DataType, SchemaRef, UInt64Type};
 use async_trait::async_trait;
 use datafusion::error::Result;
-use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_plan::ExecutionPlan;
@@ -21,7 +22,9 @@ use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
-use self::keys::{Keys, Span};
+use self::hashed::Hashed;
+use self::table::{Keys, Table};
+use self::window::{Span, Window};
 use super::estimate::position;
 use super::flow::{self, Batches, Flow};
 use super::pile::{self, Pile, SPILLED_PARTS};
@@ -50,8 +53,10 @@ struct Group {
     key_columns: Vec<Option<usize>>,
     /// How many columns the state of each aggregate has.
     state_widths: Vec<usize>,
-    key_schema: SchemaRef,
-    /// The keys, and then the states.
+    /// All but one integer cost more to hash again than their hash does to keep.
+    keeps_hashes: bool,
+    seed: u64,
+    /// The keys, then the states, and then the hash if it is kept.
     state_schema: SchemaRef,
     schema: SchemaRef,
 }
@@ -63,35 +68,25 @@ pub(super) fn group(plan: &Plan) -> Option<(Arc<dyn Stage>, Vec<Plan>)> {
     let is_plain = *partial.mode() == AggregateMode::Partial
         && !by.is_empty()
         && !by.has_grouping_set()
+        && types(&partial.schema()).take(by.expr().len()).all(Hashed::takes)
         && partial.filter_expr().iter().all(Option::is_none)
         && aggregates.iter().all(|each| each.groups_accumulator_supported() && each.order_bys().is_empty());
     let keys = Vec::from_iter(by.expr().iter().map(|(key, _)| key.clone()));
     let state_widths = aggregates.iter().map(|each| Some(each.state_fields().ok()?.len()));
+    let keeps_hashes = keys.len() > 1 || !types(&partial.schema()).take(1).all(integers::is_integral);
     let stage = is_plain.then_some(Group {
         aggregates: aggregates.to_vec(),
         key_columns: keys.iter().map(|key| position(key, &partial.input().schema())).collect(),
         state_widths: state_widths.collect::<Option<_>>()?,
-        key_schema: flow::unnamed(types(&partial.schema()).take(keys.len())),
-        state_schema: flow::unnamed(types(&partial.schema())),
+        keeps_hashes,
+        seed: rand::random(),
+        state_schema: flow::unnamed(
+            types(&partial.schema()).chain(keeps_hashes.then_some(&DataType::UInt64)),
+        ),
         schema: flow::unnamed(types(&plan.schema())),
         keys,
     })?;
     Some((Arc::new(stage), vec![partial.input().clone()]))
-}
-
-/// Groups with the states of their aggregates.
-struct Table {
-    keys: Keys,
-    accumulators: Vec<Box<dyn GroupsAccumulator>>,
-    /// That went into it.
-    rows: usize,
-    memory: MemoryReservation,
-}
-
-impl Table {
-    fn bytes(&self) -> usize {
-        self.keys.bytes() + self.accumulators.iter().map(|each| each.size()).sum::<usize>()
-    }
 }
 
 /// The partial states of all threads.
@@ -114,21 +109,37 @@ impl Group {
         self.aggregates.iter().map(|each| each.create_groups_accumulator()).collect()
     }
 
-    fn table(&self, window: Option<Span>, run: &Run) -> Result<Table> {
-        let (keys, memory) =
-            (Keys::new(&self.key_schema, window)?, run.reservation("the groups of a GROUP BY"));
+    /// That of `states` if it is to merge them, or else of the input.
+    fn table(&self, window: Option<Span>, states: Option<usize>, run: &Run) -> Result<Table> {
+        let mut key_types = types(&self.schema).take(self.keys.len());
+        let keys = match window {
+            Some(span) => Keys::Window(Window::new(key_types.next().expect("there is a key"), span)),
+            None => {
+                Keys::Hashed(Hashed::new(key_types, states.unwrap_or(0).min(TABLE_GROUPS), states.is_none()))
+            }
+        };
+        let memory = run.reservation("the groups of a GROUP BY");
         Ok(Table { keys, accumulators: self.accumulators()?, rows: 0, memory })
     }
 
+    fn hashes(&self, keys: &[ArrayRef]) -> Result<ArrayRef> {
+        Ok(Arc::new(UInt64Array::from(pile::hashes(keys, keys[0].len(), self.seed)?)))
+    }
+
+    fn hashes_of_states(&self, states: &RecordBatch) -> Result<ArrayRef> {
+        match states.columns() {
+            [.., hashes] if self.keeps_hashes => Ok(hashes.clone()),
+            columns => self.hashes(&columns[..self.keys.len()]),
+        }
+    }
+
     fn pile_up(&self, mut table: Table, states: &Mutex<States>) -> Result<()> {
-        let (groups, span) = match &table.keys {
-            Keys::Window(window) => (table.keys.len(), Some(window.span)),
-            Keys::Hashed(_) => (table.keys.len(), None),
-        };
-        let mut columns = table.keys.into_arrays()?;
+        let span = if let Keys::Window(window) = &table.keys { Some(window.span) } else { None };
+        let (groups, (mut columns, hashes)) = (table.groups(), table.keys.into_arrays()?);
         for accumulator in &mut table.accumulators {
             columns.extend(accumulator.state(EmitTo::All)?);
         }
+        columns.extend(hashes.filter(|_| self.keeps_hashes));
         drop(table.memory);
         let batch = flow::batch_of(&self.state_schema, columns, groups)?;
         states.lock().add(batch, span)
@@ -144,10 +155,12 @@ impl Group {
             let arguments = arguments.collect::<Result<Vec<_>>>()?;
             if rows_to_skip >= rows {
                 rows_to_skip -= rows;
-                let mut columns = keys;
+                let (hashes, mut columns) =
+                    (self.keeps_hashes.then(|| self.hashes(&keys)).transpose()?, keys);
                 for (accumulator, arguments) in self.accumulators()?.iter().zip(&arguments) {
                     columns.extend(accumulator.convert_to_state(arguments, None)?);
                 }
+                columns.extend(hashes);
                 let batch = pile::compact(flow::batch_of(&self.state_schema, columns, rows)?)?;
                 states.lock().add(batch, None)?;
                 continue;
@@ -159,13 +172,14 @@ impl Group {
                 Keys::Hashed(_) => false,
             };
             open.take_if(is_left).map_or(Ok(()), |table| self.pile_up(table, states))?;
-            let mut table = open.take().map_or_else(|| self.table(span, run), Ok)?;
-            table.keys.number(&keys, &mut numbers)?;
+            let mut table = open.take().map_or_else(|| self.table(span, None, run), Ok)?;
+            table.keys.number(&keys, || self.hashes(&keys), &mut numbers)?;
+            let groups = table.groups();
             for (accumulator, arguments) in table.accumulators.iter_mut().zip(&arguments) {
-                accumulator.update_batch(arguments, &numbers, None, table.keys.len())?;
+                accumulator.update_batch(arguments, &numbers, None, groups)?;
             }
             table.rows += rows;
-            let (groups, bytes) = (table.keys.len(), table.bytes());
+            let bytes = table.bytes();
             let is_full = matches!(table.keys, Keys::Hashed(_)) && groups >= TABLE_GROUPS;
             if is_full && groups as f64 > POOR_FOLDING * table.rows as f64 {
                 rows_to_skip = UNFOLDED_ROWS;
@@ -180,7 +194,11 @@ impl Group {
     }
 
     /// Deals the states into parts, each with the window that holds its keys, if it has one.
-    async fn deal(&self, States { pile, span }: States, run: &Run) -> Result<Vec<(Pile, Option<Span>)>> {
+    async fn deal(
+        self: &Arc<Self>,
+        States { pile, span }: States,
+        run: &Run,
+    ) -> Result<Vec<(Pile, Option<Span>)>> {
         let (rows, is_spilled) = (pile.rows, pile.is_spilled());
         let parts = match rows {
             _ if is_spilled => SPILLED_PARTS,
@@ -196,7 +214,13 @@ impl Group {
         }
         let flow = pile.into_flow(run.threads)?;
         let Some(span @ Span(least, _)) = span else {
-            let by_hash = pile::by_hash((0..self.keys.len()).collect(), parts, 0);
+            let group = self.clone();
+            let by_hash = move |states: &RecordBatch| {
+                Ok(pile::parts_by(
+                    group.hashes_of_states(states)?.as_primitive::<UInt64Type>().values(),
+                    parts,
+                ))
+            };
             let piles = Pile::deal(flow, (parts, is_spilled), by_hash, run).await?;
             return Ok(piles.into_iter().map(|pile| (pile, None)).collect());
         };
@@ -215,18 +239,20 @@ impl Group {
     }
 
     async fn merge(self: Arc<Self>, states: Pile, window: Option<Span>, run: Run) -> Result<Batches> {
-        let (mut table, mut numbers) = (self.table(window, &run)?, Vec::new());
+        let (mut table, mut numbers) =
+            (self.table(window, Some(if states.is_spilled() { 0 } else { states.rows }), &run)?, Vec::new());
         let mut batches = states.into_flow(1)?.into_stream();
         while let Some(batch) = batches.try_next().await? {
             let (keys, mut states) = batch.columns().split_at(self.keys.len());
-            table.keys.number(keys, &mut numbers)?;
+            table.keys.number(keys, || self.hashes_of_states(&batch), &mut numbers)?;
+            let groups = table.groups();
             for (accumulator, width) in table.accumulators.iter_mut().zip(&self.state_widths) {
                 let own = states.split_off(..*width).expect("the schema has every state");
-                accumulator.merge_batch(own, &numbers, table.keys.len())?;
+                accumulator.merge_batch(own, &numbers, groups)?;
             }
             table.memory.try_resize(table.bytes())?;
         }
-        let (groups, mut columns) = (table.keys.len(), table.keys.into_arrays()?);
+        let (groups, (mut columns, _)) = (table.groups(), table.keys.into_arrays()?);
         for accumulator in &mut table.accumulators {
             columns.push(accumulator.evaluate(EmitTo::All)?);
         }

@@ -12,6 +12,7 @@ mod probe;
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::NullEquality;
 use datafusion::error::Result;
@@ -91,12 +92,13 @@ impl Pairing {
             };
             run.count("joins_dealt", 1);
             let deal = |flow, keys: &[usize]| {
-                Pile::deal(
-                    flow,
-                    (SPILLED_PARTS, true),
-                    pile::by_hash(keys.into(), SPILLED_PARTS, deals + 1),
-                    &run,
-                )
+                let keys = keys.to_vec();
+                let by_hash = move |batch: &RecordBatch| {
+                    let hashes =
+                        pile::hashes(keys.iter().map(|key| batch.column(*key)), batch.num_rows(), deals + 1)?;
+                    Ok(pile::parts_by(&hashes, SPILLED_PARTS))
+                };
+                Pile::deal(flow, (SPILLED_PARTS, true), by_hash, &run)
             };
             let held = deal(pile.into_flow(1)?, &self.held_keys).await?;
             let streamed = deal(streamed, &self.streamed_keys).await?;
