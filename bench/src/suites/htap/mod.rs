@@ -10,6 +10,7 @@ mod warehouse;
 
 use std::num::NonZero;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -23,11 +24,11 @@ use warehouse::Warehouse;
 
 use crate::attached::Cluster;
 use crate::data;
-use crate::engine::{Engine, Measured, Query, median};
+use crate::engine::{Engine, Measured, Options, Query, median};
 use crate::loader::Loader;
 use crate::peer::{Kind, Peer};
 use crate::replica::Replica;
-use crate::report::{Output, Report, Unit};
+use crate::report::{Report, Unit};
 use crate::setup::{self, Setup};
 
 const BATCH_ROWS: usize = 8192;
@@ -46,22 +47,23 @@ pub struct Args {
     /// How long the terminals write before the replica attaches
     #[arg(long, default_value = "10")]
     seconds: NonZero<u64>,
-    /// Timed runs of each query: before, during and after the writes. The median is reported
-    #[arg(long, default_value = "5")]
-    runs: NonZero<usize>,
     #[command(flatten)]
-    output: Output,
+    options: Options,
 }
 
 pub async fn run(args: Args, setup: &Setup) -> Result<()> {
-    let cores = setup::threads();
+    let (options, cores) = (&args.options, setup::threads());
     ensure!(cores >= 2, "this suite needs two cores");
     let (for_writes, for_reads) = (0..cores / 2, cores / 2..cores);
-    let conditions =
-        format!("{} warehouses, medians of {} runs, replica on half the cores", args.warehouses, args.runs);
+    let conditions = format!(
+        "{} warehouses, medians of {} runs, replica on half the cores",
+        args.warehouses, options.runs
+    );
     let mut report = Report::new("htap", conditions);
     let texts = include_str!("queries.sql").trim_end().split_terminator(';');
-    let queries = Vec::from_iter((1..).zip(texts).map(|(number, sql)| Query::new(format!("Q{number}"), sql)));
+    let queries =
+        options.queries((1..).zip(texts).map(|(number, sql)| Query::new(format!("Q{number}"), sql)))?;
+    let peers = options.peers(&[Kind::DuckDbFile])?;
 
     keep_to(&for_writes)?;
     let cluster = Cluster::start(&setup.tideline).await?;
@@ -72,10 +74,13 @@ pub async fn run(args: Args, setup: &Setup) -> Result<()> {
     let (alone, ()) = database.write_during(&cluster, &for_writes, pause).await?;
 
     let mut replica = Replica::start(&cluster, &[]).await?;
-    let before = Measured::of("Before the writes", &mut replica, &queries, args.runs).await;
-    let reads = time_under_writes(&mut replica, &queries, args.runs);
+    if let Some(seconds) = options.stay {
+        return replica.stay(&cluster, "htap", &queries, seconds).await;
+    }
+    let before = Measured::of("Before the writes", &mut replica, &queries, options.runs).await;
+    let reads = time_under_writes(&mut replica, &queries, options.runs);
     let (attached, loaded) = database.write_during(&cluster, &for_writes, reads).await?;
-    let after = Measured::of(Replica::NAME, &mut replica, &queries, args.runs).await;
+    let after = Measured::of(Replica::NAME, &mut replica, &queries, options.runs).await;
     report_slowdown(&mut report, &queries, loaded?, [&before, &after]);
     let rates =
         [("Transactions", attached.transactions, alone.transactions), ("Rows", attached.rows, alone.rows)];
@@ -84,18 +89,14 @@ pub async fn run(args: Args, setup: &Setup) -> Result<()> {
     replica.report_footprint(&mut report).await?;
     drop((replica, cluster));
 
-    let mut files = Vec::new();
-    for (position, (definition, _)) in database.tables.iter().enumerate() {
-        files.push((
-            definition.name,
-            data::write(setup, definition.name, database.batches(position)?.into_iter())?,
-        ));
+    let mut engines = vec![after];
+    for kind in peers {
+        let mut peer = Peer::with_tables(setup, kind, &database.export(setup)?, &mut report).await?;
+        engines.push(Measured::of(kind.name(), &mut peer, &queries, options.runs).await);
+        peer.stop().await?;
     }
-    let mut peer = Peer::with_tables(setup, Kind::DuckDbFile, &files, &mut report).await?;
-    let theirs = Measured::of(Kind::DuckDbFile.name(), &mut peer, &queries, args.runs).await;
-    peer.stop().await?;
-    report.compare("After the writes", &queries, [&after, &theirs]);
-    report.publish(&args.output)
+    report.compare("After the writes", &queries, &engines);
+    report.publish(&options.output)
 }
 
 /// Confines this thread to some cores, with the threads and processes that it starts from now on.
@@ -174,6 +175,14 @@ impl Database {
         let all = fixed.chain(self.warehouses.iter().flat_map(Warehouse::rows));
         let rows = Vec::from_iter(all.filter(|(table, _)| *table as usize == position).map(|(_, row)| row));
         rows.chunks(BATCH_ROWS).map(|rows| self.tables[position].0.batch(rows)).collect()
+    }
+
+    /// Writes each table as Parquet.
+    fn export(&self, setup: &Setup) -> Result<Vec<(&'static str, PathBuf)>> {
+        let write = |(position, (Definition { name, .. }, _)): (usize, &(Definition, Loader))| {
+            Ok((*name, data::write(setup, name, self.batches(position)?.into_iter())?))
+        };
+        self.tables.iter().enumerate().map(write).collect()
     }
 
     /// Runs the terminals on a thread of their own, until `work` is done.
