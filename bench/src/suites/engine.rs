@@ -92,15 +92,19 @@ pub trait Engine {
 
     /// The median time of a query, and the answer that every run gave.
     async fn measure(&mut self, sql: &str, runs: usize) -> Result<Timed> {
-        let first = self.query(sql).await?;
-        let mut seconds = vec![first.seconds];
-        while seconds.len() < WARM_UP_RUNS + runs {
-            let next = self.query(sql).await?;
-            next.answer.check(&first.answer).with_context(|| format!("two runs of `{sql}` differ"))?;
-            seconds.push(next.seconds);
+        let mut all = Vec::new();
+        for _ in 0..WARM_UP_RUNS + runs {
+            all.push(self.query(sql).await?);
         }
-        Ok(Timed { answer: first.answer, seconds: median(&mut seconds[WARM_UP_RUNS..]) })
+        summarise(all, WARM_UP_RUNS)
     }
+}
+
+/// The answer that all the runs gave, and the median time of those after the first `untimed`.
+fn summarise(mut runs: Vec<Timed>, untimed: usize) -> Result<Timed> {
+    runs[1..].iter().try_for_each(|run| run.answer.check(&runs[0].answer)).context("two runs differ")?;
+    let seconds = median(&mut runs[untimed..].iter().map(|run| run.seconds).collect::<Vec<_>>());
+    Ok(Timed { answer: runs.swap_remove(0).answer, seconds })
 }
 
 /// Of at least one value.
@@ -132,6 +136,27 @@ impl Measured {
         let mut measured = Self::new(name);
         for query in queries {
             measured.outcomes.insert(query.name.clone(), engine.measure(&query.sql, runs.get()).await);
+        }
+        measured
+    }
+
+    /// Runs the whole list `runs` times with no warm-up, so that a query meets the cache as the others left it.
+    pub async fn in_turn(
+        name: &'static str,
+        engine: &mut impl Engine,
+        queries: &[Query],
+        runs: NonZeroUsize,
+    ) -> Self {
+        let mut measured = Self::new(name);
+        let mut all: Vec<Vec<_>> = queries.iter().map(|_| Vec::new()).collect();
+        for _ in 0..runs.get() {
+            for (query, runs) in queries.iter().zip(&mut all) {
+                runs.push(engine.query(&query.sql).await);
+            }
+        }
+        for (query, runs) in queries.iter().zip(all) {
+            let outcome = runs.into_iter().collect::<Result<_>>().and_then(|runs| summarise(runs, 0));
+            measured.outcomes.insert(query.name.clone(), outcome);
         }
         measured
     }

@@ -15,7 +15,7 @@ use tideline_bench::tpch::{self, QUERIES};
 
 use crate::attached::Cluster;
 use crate::data::{self, Scale};
-use crate::engine::{Engine, Measured, Options, Query};
+use crate::engine::{Engine, Measured, Options, Query, Timed};
 use crate::peer::{Kind, Peer};
 use crate::replica::{MIB, Replica};
 use crate::report::Report;
@@ -28,7 +28,7 @@ const QUARTER: std::ops::Range<f64> = 0.22..0.26;
 const MAX_LIMITS_TRIED: usize = 5;
 /// The least that `--memory-limit` takes.
 const MIN_LIMIT_MIB: f64 = 64.0;
-/// The most timed runs of a stream, or of a query with a small cache.
+/// The most timed runs in the cases `stream`, `cold` and `quarter`.
 const MAX_SLOW_RUNS: NonZeroUsize = NonZeroUsize::new(3).unwrap();
 
 #[derive(clap::Args)]
@@ -52,7 +52,7 @@ enum Case {
     Point,
     /// `SELECT *` to Python, beside a bare Flight server
     Stream,
-    /// Each query once, as the first after a restart
+    /// Each query as the first after a restart
     Cold,
     /// The queries under a memory limit at which the cache holds a quarter of what they read
     Quarter,
@@ -119,11 +119,12 @@ pub async fn run(Args { scale: Scale { sf }, cases, options }: Args, setup: &Set
     }
     replica.server.stop().await?;
     if cases.contains(&Case::Cold) {
-        add(Case::Cold, "The first run after a restart", cold(&cluster, &queries).await?);
+        let measured = Measured::in_turn(Replica::NAME, &mut Restarting(&cluster), &queries, slow_runs).await;
+        add(Case::Cold, &format!("The first query after a restart, medians of {slow_runs} runs"), measured);
     }
     if cases.contains(&Case::Quarter) {
         let (title, mut replica) = with_quarter_cache(&cluster, &queries).await?;
-        let measured = Measured::of(Replica::NAME, &mut replica, &queries, slow_runs).await;
+        let measured = Measured::in_turn(Replica::NAME, &mut replica, &queries, slow_runs).await;
         add(Case::Quarter, &format!("{title}, medians of {slow_runs} runs"), measured);
         replica.report_peak("Tideline's peak under the memory limit", &mut report)?;
         replica.server.stop().await?;
@@ -161,14 +162,15 @@ pub async fn run(Args { scale: Scale { sf }, cases, options }: Args, setup: &Set
     report.publish(&options.output)
 }
 
-async fn cold(cluster: &Cluster<'_>, queries: &[Query]) -> Result<Measured> {
-    let mut measured = Measured::new(Replica::NAME);
-    for query in queries {
-        let mut replica = Replica::start(cluster, &[]).await?;
-        measured.outcomes.insert(query.name.clone(), replica.query(&query.sql).await);
-        replica.server.stop().await?;
+/// A replica that starts anew for each query. Its files stay in the operating system's cache, as a peer's do.
+struct Restarting<'a>(&'a Cluster<'a>);
+
+impl Engine for Restarting<'_> {
+    async fn query(&mut self, sql: &str) -> Result<Timed> {
+        let mut replica = Replica::start(self.0, &[]).await?;
+        let timed = replica.query(sql).await;
+        replica.server.stop().await.and(timed)
     }
-    Ok(measured)
 }
 
 /// Starts a replica whose cache holds a quarter of what the queries put in an unlimited one, and describes it.

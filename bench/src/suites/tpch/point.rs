@@ -1,7 +1,7 @@
 //! Whole rows by primary key, one or a short range, from a small table and from large ones.
 //!
-//! Each shape is asked with many random keys, and then with the same keys again. The first pass mostly finds
-//! its columns in the files, and the second in the cache.
+//! Each shape is asked with many random keys, and then with the same keys again. Only the second pass is sure
+//! to find its columns in the cache.
 
 use anyhow::{Result, ensure};
 use rand::rngs::SmallRng;
