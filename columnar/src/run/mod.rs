@@ -173,25 +173,37 @@ impl Run {
         Ok(self.keep(index))
     }
 
-    fn read_chunk(&self, file: &RunFile, number: usize, column: usize) -> Result<ArrayRef> {
+    fn read_chunk(
+        &self,
+        file: &RunFile,
+        number: usize,
+        column: usize,
+        may_be_coded: bool,
+    ) -> Result<ArrayRef> {
         let footer = self.cache().get(&(self.id(), 0, Part::Footer), || Ok(file.read_footer()?.1))?;
-        file.read(&footer, number, column)
+        file.read(&footer, number, column, may_be_coded)
     }
 
     fn read_key(&self, number: usize, column: KeyColumn) -> Result<ArrayRef> {
         match self.home() {
             Home::Memory(packs) => Ok(packs[number].key_column(column)),
-            Home::File(file) => self.read_chunk(&file, number, column as usize),
+            Home::File(file) => self.read_chunk(&file, number, column as usize, false),
         }
     }
 
-    fn read_column(&self, number: usize, id: ColumnId, stored: &DataType) -> Result<Column> {
+    fn read_column(
+        &self,
+        number: usize,
+        id: ColumnId,
+        stored: &DataType,
+        may_be_coded: bool,
+    ) -> Result<Column> {
         let index = self.index()?;
         let values = match (index.position(id), self.home()) {
             (None, _) => new_null_array(stored, index.packs[number].rows),
             (Some(_), Home::Memory(packs)) => packs[number].versions.column(id, stored).values,
             (Some(position), Home::File(file)) => {
-                self.read_chunk(&file, number, KeyColumn::ALL.len() + position)?
+                self.read_chunk(&file, number, KeyColumn::ALL.len() + position, may_be_coded)?
             }
         };
         Ok(Column { id, absent: index.stats(number, id).absent_rows(&values), values })
@@ -206,7 +218,8 @@ impl Run {
         let (begin_ts, end_ts) = (begin_ts?, end_ts?);
         let (begin_ts, end_ts) = (begin_ts.as_primitive::<UInt64Type>(), end_ts.as_primitive::<UInt64Type>());
         let is_delete = |row| end_ts.is_valid(row) && end_ts.value(row) == begin_ts.value(row);
-        let columns = self.index()?.types.iter().map(|(id, stored)| self.read_column(number, id, stored));
+        let columns =
+            self.index()?.types.iter().map(|(id, stored)| self.read_column(number, id, stored, false));
         Ok(Versions {
             handles: handles?.as_binary().clone(),
             commit_ts: begin_ts.values().iter().copied().map(Timestamp).collect(),
@@ -241,9 +254,11 @@ impl Run {
 
     pub fn narrow(&self, number: usize, reader: &Reader) -> Result<Arc<Narrow>> {
         let stats = self.index()?.stats(number, reader.read.id);
-        let address = (self.id(), number, Part::Values(reader.read.id, reader.form(&stats)));
+        let form = reader.form(&stats);
+        let is_unchanged = form == Form::default() && stats.bounds.is_some();
+        let address = (self.id(), number, Part::Values(reader.read.id, form));
         self.cache().get(&address, || {
-            let column = self.read_column(number, reader.read.id, &reader.in_files)?;
+            let column = self.read_column(number, reader.read.id, &reader.in_files, is_unchanged)?;
             reader.narrow(&column.values, column.absent.as_ref(), Some(&stats))
         })
     }

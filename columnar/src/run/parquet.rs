@@ -7,9 +7,11 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use bytes::{Buf, Bytes};
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+};
 use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::{Compression, Encoding};
 use parquet::errors::ParquetError;
@@ -130,6 +132,8 @@ pub(crate) struct RunFile {
 /// Where a file's column chunks are, and their checksums.
 pub(crate) struct Footer {
     metadata: ArrowReaderMetadata,
+    /// The same, for reading strings as dictionaries.
+    coded: ArrowReaderMetadata,
     checksums: Vec<Vec<u32>>,
     bytes: usize,
 }
@@ -166,13 +170,24 @@ impl RunFile {
             .skip(KeyColumn::ALL.len())
             .map(|field| field.data_type().clone());
         let index = Index::new(Types(columns.into_iter().zip(stored).collect()), packs);
-        Ok((index, Footer { bytes: metadata.metadata().memory_size(), metadata, checksums }))
+        let coded = as_dictionaries(&metadata)?;
+        Ok((index, Footer { bytes: metadata.metadata().memory_size(), metadata, coded, checksums }))
     }
 
-    /// Reads, checks and decodes one column of one pack.
-    pub fn read(&self, footer: &Footer, number: usize, column: usize) -> Result<ArrayRef> {
-        let Footer { metadata, checksums, .. } = footer;
+    /// Reads, checks and decodes one column of one pack. If `may_be_coded`, strings that were written with a
+    /// dictionary keep it.
+    pub fn read(
+        &self,
+        footer: &Footer,
+        number: usize,
+        column: usize,
+        may_be_coded: bool,
+    ) -> Result<ArrayRef> {
+        let Footer { metadata, coded, checksums, .. } = footer;
         let group = metadata.metadata().row_group(number);
+        let encodings = group.column(column).page_encoding_stats_mask();
+        let is_coded = encodings.is_some_and(|encodings| encodings.is_only(Encoding::RLE_DICTIONARY));
+        let metadata = if may_be_coded && is_coded { coded } else { metadata };
         let (offset, len) = group.column(column).byte_range();
         let bytes = self.file.read(Extent { offset, len, checksum: checksums[number][column] })?;
         let batch =
@@ -185,6 +200,20 @@ impl RunFile {
                 .ok_or_else(|| Error::Internal(format!("pack {number} of {} is empty", self.file.name)))??;
         Ok(batch.column(0).clone())
     }
+}
+
+fn as_dictionaries(metadata: &ArrowReaderMetadata) -> Result<ArrowReaderMetadata> {
+    let coded = |field: &FieldRef| match field.data_type() {
+        DataType::Binary => {
+            Field::new_dictionary(field.name(), DataType::Int32, DataType::Binary, field.is_nullable())
+        }
+        _ => Field::clone(field),
+    };
+    let schema = Schema::new(Vec::from_iter(metadata.schema().fields().iter().map(coded)));
+    Ok(ArrowReaderMetadata::try_new(
+        metadata.metadata().clone(),
+        ArrowReaderOptions::new().with_schema(schema.into()),
+    )?)
 }
 
 /// The one column chunk that the decoder is to see of a file.

@@ -97,12 +97,12 @@ impl KeySet {
 
 /// The least and the greatest.
 #[multiversion(targets("x86_64+avx2"))]
-pub fn bounds(values: &[i64]) -> Option<(i64, i64)> {
-    let (mut min, mut max) = (i64::MAX, i64::MIN);
+pub fn bounds<T: Copy + Ord>(values: &[T]) -> Option<(T, T)> {
+    let (mut min, mut max) = (*values.first()?, *values.first()?);
     for value in values {
         (min, max) = (min.min(*value), max.max(*value));
     }
-    (min <= max).then_some((min, max))
+    Some((min, max))
 }
 
 #[cfg(test)]

@@ -6,11 +6,15 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryViewArray, StringArray, StringViewArray};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BinaryArray, BinaryViewArray, DictionaryArray, StringArray, StringViewArray,
+};
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow::compute::{max, min};
 use arrow::datatypes::*;
 use foldhash::HashMap;
+
+use super::bounds;
 
 /// Strings get a dictionary if they have at most this many distinct values...
 const SMALL_DICTIONARY: usize = 256;
@@ -134,7 +138,7 @@ impl Strings {
 }
 
 impl Narrow {
-    /// Narrows an array of a stored type, or of lists. Strings are copied, so a slice does not pin its parent.
+    /// Narrows an array of a stored type, of lists, or a dictionary of strings. Strings are copied, so a slice does not pin its parent.
     pub(crate) fn new(stored: &ArrayRef) -> Narrow {
         let wide = || NarrowValues::Wide(stored.clone());
         let values = match stored.data_type() {
@@ -146,6 +150,7 @@ impl Narrow {
             }
             DataType::Binary => dictionary(stored.as_binary())
                 .unwrap_or_else(|| NarrowValues::Strings(Strings::new(detached(stored.as_binary())))),
+            DataType::Dictionary(..) => resorted(stored.as_dictionary()),
             _ => wide(),
         };
         Narrow {
@@ -169,10 +174,10 @@ impl Narrow {
     }
 }
 
-fn frame<T: ArrowPrimitiveType<Native: Into<i128>>>(stored: &ArrayRef) -> Option<NarrowValues> {
+fn frame<T: ArrowPrimitiveType<Native: Into<i128> + Ord>>(stored: &ArrayRef) -> Option<NarrowValues> {
     let array = stored.as_primitive::<T>();
-    let (base, max): (i128, i128) =
-        (min(array).unwrap_or_default().into(), max(array).unwrap_or_default().into());
+    let extremes = if array.null_count() == 0 { bounds(array.values()) } else { min(array).zip(max(array)) };
+    let (base, max): (i128, i128) = extremes.map_or((0, 0), |(min, max)| (min.into(), max.into()));
     let span = u64::try_from(max.checked_sub(base)?).ok()?;
     let offset = |value: T::Native| (value.into() as u64).wrapping_sub(base as u64);
     let offsets = match array.null_count() {
@@ -197,16 +202,32 @@ fn dictionary(strings: &BinaryArray) -> Option<NarrowValues> {
     if numbers.is_empty() {
         numbers.insert(b"", 1);
     }
-    let mut sorted = Vec::from_iter(numbers);
-    sorted.sort_unstable();
-    let mut codes = vec![0; sorted.len() + 1];
-    for (code, (_, number)) in sorted.iter().enumerate() {
+    Some(sorted_dictionary(Vec::from_iter(numbers), rows.into_iter()))
+}
+
+/// From the dictionary of a file, which has distinct strings, and at least one.
+fn resorted(strings: &DictionaryArray<Int32Type>) -> NarrowValues {
+    let entries = strings.values().as_binary::<i32>();
+    let numbered = (0..entries.len()).map(|at| (entries.value(at), at as u32 + 1)).collect();
+    match strings.null_count() {
+        0 => sorted_dictionary(numbered, strings.keys().values().iter().map(|key| *key as u32 + 1)),
+        _ => {
+            sorted_dictionary(numbered, strings.keys().iter().map(|key| key.map_or(0, |key| key as u32 + 1)))
+        }
+    }
+}
+
+/// The entries have the numbers from 1 on. That of a row is 0 if it is NULL.
+fn sorted_dictionary(mut entries: Vec<(&[u8], u32)>, rows: impl Iterator<Item = u32>) -> NarrowValues {
+    entries.sort_unstable();
+    let mut codes = vec![0; entries.len() + 1];
+    for (code, (_, number)) in entries.iter().enumerate() {
         codes[*number as usize] = code as u64;
     }
-    Some(NarrowValues::Dictionary {
-        codes: Offsets::collect(sorted.len() as u64 - 1, rows.iter().map(|number| codes[*number as usize])),
-        entries: Strings::new(BinaryArray::from_iter_values(sorted.iter().map(|(string, _)| string))),
-    })
+    NarrowValues::Dictionary {
+        codes: Offsets::collect(entries.len() as u64 - 1, rows.map(|number| codes[number as usize])),
+        entries: Strings::new(BinaryArray::from_iter_values(entries.iter().map(|(string, _)| string))),
+    }
 }
 
 /// A copy that owns exactly the bytes it needs.

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, StringArray};
+use arrow::buffer::OffsetBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
-use arrow_flight::FlightData;
-use arrow_flight::encode::FlightDataEncoderBuilder;
-use arrow_flight::error::FlightError;
+use arrow::error::ArrowError;
+use arrow::ipc::writer::{DictionaryTracker, IpcDataGenerator, IpcWriteContext, IpcWriteOptions};
+use arrow_flight::{FlightData, SchemaAsIpc};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
@@ -90,36 +91,63 @@ fn encode(
     schema: SchemaRef,
     batches: BoxStream<'static, Result<RecordBatch, Error>>,
 ) -> BoxStream<'static, Result<FlightData, Error>> {
-    let builder =
-        FlightDataEncoderBuilder::new().with_schema(schema.clone()).with_max_flight_data_size(usize::MAX);
-    let pieces = batches
-        .map(move |batch| {
-            let mut pieces = Vec::new();
-            split(plain_batch(&schema, &batch?)?, &mut pieces)?;
-            Ok::<_, Error>(stream::iter(pieces).map(Ok))
-        })
-        .try_flatten()
-        .map_err(|error: Error| FlightError::ExternalError(error.into()));
-    let restore = |error| match error {
-        FlightError::ExternalError(error) => error.downcast().map_or_else(Error::internal, |error| *error),
-        other => Error::internal(other),
-    };
-    builder.build(pieces).map_err(restore).boxed()
+    let (options, mut context) = (IpcWriteOptions::default(), IpcWriteContext::default());
+    // Each message starts with as much room as the last had, and is not copied as it grows.
+    context.set_reserve_scratch(true);
+    let first = FlightData::from(SchemaAsIpc::new(&schema, &options));
+    let pieces = batches.map(move |batch| {
+        let mut pieces = Vec::new();
+        split(plain_batch(&schema, &batch?)?, &mut pieces)?;
+        Ok::<_, Error>(stream::iter(pieces).map(Ok::<_, Error>))
+    });
+    let messages = pieces.try_flatten().map(move |piece| {
+        let no_dictionaries = &mut DictionaryTracker::new(false);
+        Ok(IpcDataGenerator::default().encode(&piece?, no_dictionaries, &options, &mut context)?.1.into())
+    });
+    stream::iter([Ok(first)]).chain(messages).boxed()
+}
+
+/// What `cast` does, with a quicker way for the short strings that views hold themselves.
+fn plain_column(column: &ArrayRef, to: &DataType) -> Result<ArrayRef, ArrowError> {
+    const INLINE_BYTES: usize = 12;
+    let Some(texts) = column.as_string_view_opt() else { return cast(column, to) };
+    let total: usize = texts.lengths().map(|length| length as usize).sum();
+    if i32::try_from(total).is_err() {
+        return cast(column, to);
+    }
+    let (mut bytes, mut offsets, mut end) = (vec![0; total + INLINE_BYTES], vec![0; texts.len() + 1], 0);
+    for ((row, view), offset) in texts.views().iter().enumerate().zip(&mut offsets[1..]) {
+        match *view as u32 as usize {
+            ..=INLINE_BYTES => bytes[end..end + INLINE_BYTES].copy_from_slice(&view.to_le_bytes()[4..]),
+            length => bytes[end..end + length].copy_from_slice(texts.value(row).as_bytes()),
+        }
+        end += *view as u32 as usize;
+        *offset = end as i32;
+    }
+    bytes.truncate(total);
+    Ok(Arc::new(StringArray::try_new(
+        OffsetBuffer::new(offsets.into()),
+        bytes.into(),
+        texts.nulls().cloned(),
+    )?))
 }
 
 fn plain_batch(schema: &SchemaRef, batch: &RecordBatch) -> Result<RecordBatch, Error> {
-    let columns =
-        batch.columns().iter().zip(schema.fields()).map(|(column, field)| cast(column, field.data_type()));
+    let columns = batch
+        .columns()
+        .iter()
+        .zip(schema.fields())
+        .map(|(column, field)| plain_column(column, field.data_type()));
     let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
     Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_, _>>()?, &options)?)
 }
 
-/// Halves by measured size, since the encoder's own splitting takes all rows to be equally long.
+/// Halves by measured size, since rows may differ in length.
 fn split(batch: RecordBatch, pieces: &mut Vec<RecordBatch>) -> Result<(), Error> {
     let sizes = batch.columns().iter().map(|column| column.to_data().get_slice_memory_size());
     let rows = batch.num_rows();
     if rows <= 1 || sizes.sum::<Result<usize, _>>()? <= MAX_MESSAGE_BYTES {
-        pieces.push(batch);
+        pieces.extend(Some(batch).filter(|_| rows > 0));
         return Ok(());
     }
     split(batch.slice(0, rows / 2), pieces)?;
@@ -128,7 +156,7 @@ fn split(batch: RecordBatch, pieces: &mut Vec<RecordBatch>) -> Result<(), Error>
 
 #[cfg(test)]
 mod tests {
-    use arrow::array::{ArrayRef, AsArray, StringViewArray};
+    use arrow::array::StringViewArray;
     use arrow_flight::utils::flight_data_to_batches;
     use prost::Message;
 

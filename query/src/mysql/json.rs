@@ -3,6 +3,7 @@
 use tideline_codec::json::Json;
 
 use super::kernel::{Kernel, Row};
+use super::printed::{PrintedPath, Step};
 use super::text::Text;
 use super::{Result, Type, Typed, convert, refuse};
 use crate::Error;
@@ -148,6 +149,16 @@ impl Path {
 
     pub(super) fn has_wildcard(&self) -> bool {
         self.0.iter().any(|leg| matches!(leg, Leg::Members | Leg::Elements))
+    }
+
+    /// The same path for printed documents, if it has only names and positions from the start.
+    pub(super) fn printed(&self) -> Option<PrintedPath> {
+        let step = |leg: &Leg| match leg {
+            Leg::Member(name) => Some(Step::Member(Json::String(name.clone()).to_string())),
+            Leg::Element(Index::First(at)) => Some(Step::Element(*at)),
+            Leg::Element(Index::Last(_)) | Leg::Members | Leg::Elements => None,
+        };
+        self.0.iter().map(step).collect::<Option<_>>().map(PrintedPath)
     }
 
     /// The values that it leads to.

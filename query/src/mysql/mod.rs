@@ -18,6 +18,7 @@ pub(crate) mod functions;
 mod json;
 pub(crate) mod kernel;
 mod logic;
+mod printed;
 mod repeats;
 mod same;
 mod text;

@@ -9,6 +9,7 @@ use crate::Error;
 use crate::mysql::convert::to_text;
 use crate::mysql::json::{self, Path, document, parse};
 use crate::mysql::kernel::{Kernel, Out, Row};
+use crate::mysql::printed::PrintedPath;
 use crate::mysql::text::Text;
 use crate::mysql::{Result, Type, Typed, refuse};
 
@@ -17,6 +18,9 @@ pub(super) const FUNCTIONS: &[Entry] = &[
     ("json_unquote", 1..=1, |call| {
         let ty = Type::Text(Text::LITERAL.with(Text::common(&call.args)?.coercibility));
         Ok(Kernel::new(call.name, [document(call.arg(0))?], ty).strict(|row| match row.bytes(0) {
+            [b'"', inner @ .., b'"'] if inner.iter().all(|byte| !matches!(byte, b'"' | b'\\' | ..b' ')) => {
+                Ok(inner.into())
+            }
             [b'"', .., b'"'] => {
                 Ok(serde_json::from_str::<String>(row.text(0)).map_err(Error::invalid)?.into())
             }
@@ -67,10 +71,20 @@ fn paths(call: &Call<'_>, first: usize) -> Result<Arc<[Path]>> {
     call.args[first..].iter().map(path).collect()
 }
 
+/// The only path, if it can be followed in the text of the first argument.
+fn printed(call: &Call<'_>, paths: &[Path]) -> Option<PrintedPath> {
+    let ([path], Type::Json) = (paths, &call.args[0].ty) else { return None };
+    path.printed()
+}
+
 fn extract(call: &Call<'_>) -> Result<Typed> {
     let paths = paths(call, 1)?;
     let is_many = paths.len() > 1 || paths[0].has_wildcard();
-    Ok(Kernel::new(call.name, call.rest(0, document)?, Type::Json).strict(move |row| {
+    let kernel = Kernel::new(call.name, call.rest(0, document)?, Type::Json);
+    if let Some(path) = printed(call, &paths) {
+        return Ok(kernel.strict(move |row| Ok(path.find(row.text(0)).into())));
+    }
+    Ok(kernel.strict(move |row| {
         let whole = parse(row.text(0))?;
         let found = paths.iter().map(|path| path.find(&whole)).collect::<Result<Vec<_>>>()?.concat();
         Ok(match found.first() {
@@ -91,7 +105,11 @@ fn within(
     if paths.iter().any(Path::has_wildcard) {
         return Err(Error::invalid(format!("the path of {} cannot have a *", call.name.to_uppercase())));
     }
+    let printed = printed(call, &paths);
     Ok(Kernel::new(call.name, call.rest(0, document)?, ty).strict(move |row| {
+        if let Some(path) = &printed {
+            return path.find(row.text(0)).map_or(Ok(Out::Null), |part| body(&parse(part)?, row));
+        }
         let whole = parse(row.text(0))?;
         let found = paths.first().map_or(Ok(vec![&whole]), |path| path.find(&whole))?;
         found.first().map_or(Ok(Out::Null), |value| body(value, row))
