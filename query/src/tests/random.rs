@@ -265,7 +265,18 @@ fn join_query(rng: &mut StdRng) -> String {
         (pick(rng, &["", "not"]), "count(*), sum(a.id), sum(b.id), sum(a.id * b.id), max(b.word)");
     let join = |rng: &mut StdRng| pick(rng, &["join", "join", "left join", "right join"]);
     let (first, second, partner) = (join(rng), join(rng), pick(rng, &["a", "b"]));
-    match rng.random_range(0..7) {
+    match rng.random_range(0..9) {
+        7 | 8 => {
+            let (ac, bc) = (on(rng, "a", "c"), on(rng, "b", "c"));
+            let bc = if rng.random_bool(0.8) { bc } else { "b.id between 0 and 5".into() };
+            let (c, ab) =
+                ("(select * from t where id between 0 and 20) c", pick(rng, &["", "on a.id < b.id"]));
+            let (a, b) = (
+                format!("(select * from {a} where id < 60) a"),
+                format!("(select * from {b} where id < 60) b"),
+            );
+            format!("select {totals}, sum(c.id) from {a} join {b} {ab} join {c} on {ac} and {bc}")
+        }
         6 => {
             let same_key = format!("a.id div 90 = b.{}", pick(rng, &["tiny", "small", "big"]));
             format!(

@@ -213,6 +213,16 @@ async fn a_top_k_and_a_join_bound_the_rows_that_are_widened() {
 }
 
 #[tokio::test]
+async fn tables_that_only_a_third_connects_make_no_product() {
+    let sql = "SELECT count(*) FROM orders a, orders b, orders c WHERE a.id + 1 = c.id AND b.id = c.id
+               AND NOT EXISTS (SELECT 1 FROM orders d WHERE d.id = a.id AND d.total < 0)";
+    let fixture = fixture(1 << 30);
+    let plan = fixture.run(&format!("EXPLAIN {sql}")).await.unwrap().rows.pop().unwrap();
+    assert!(plan.contains("InnerJoinExec: inputs=3"), "{plan}");
+    assert_eq!(fixture.run(sql).await.unwrap().rows, [(ROWS - 1).to_string()]);
+}
+
+#[tokio::test]
 async fn a_huge_join_lets_other_tasks_run() {
     let fixture = fixture(1 << 30);
     let endless =

@@ -10,7 +10,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::error::Result;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::split_conjunction;
-use datafusion::physical_plan::joins::HashJoinExec;
+use datafusion::physical_plan::joins::utils::JoinFilter;
 
 use crate::stage::{Expr, flow};
 
@@ -43,11 +43,11 @@ impl<C: Copy> Condition<C> {
 
     /// Those of a join's filter, given what stands at each position on its left and on its right.
     pub(super) fn of(
-        join: &HashJoinExec,
+        filter: Option<&JoinFilter>,
         left: impl Fn(usize) -> C,
         right: impl Fn(usize) -> C,
     ) -> Vec<Self> {
-        let Some(filter) = join.filter() else { return Vec::new() };
+        let Some(filter) = filter else { return Vec::new() };
         Self::split(filter.expression(), filter.schema(), |position| {
             match &filter.column_indices()[position] {
                 column if column.side == JoinSide::Left => left(column.index),

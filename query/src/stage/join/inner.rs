@@ -1,6 +1,6 @@
 //! An inner join of any number of inputs, in an order that is chosen as they are read.
 //!
-//! Columns that must be equal are one *class*. The input that promises the fewest rows is read first, joined
+//! The input that promises the fewest rows is read first, joined
 //! to whichever earlier *parts* cannot multiply its rows, and held as a new part. Its keys go to the scans that
 //! have yet to start, which lowers what those promise. The last input is never held: it streams past every part.
 
@@ -8,18 +8,13 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::datatypes::{FieldRef, Schema};
 use async_trait::async_trait;
-use datafusion::common::JoinType;
 use datafusion::error::Result;
-use datafusion::logical_expr::Operator;
-use datafusion::physical_expr::expressions::{BinaryExpr, Column};
-use datafusion::physical_plan::filter::FilterExec;
-use datafusion::physical_plan::projection::ProjectionExec;
 
 use super::condition::Condition;
+use super::graph::{Class, Graph};
 use super::index::Held;
-use super::{Kind, Pairing, Source, keyed};
+use super::{Kind, Pairing, Source};
 use crate::stage::estimate::restrict;
 use crate::stage::flow::{self, Flow};
 use crate::stage::{Estimate, Expr, Plan, Run, Stage};
@@ -30,50 +25,12 @@ use crate::{Error, scan};
 const NO_FAN_OUT: f64 = 1.1;
 /// The rows for each key that a part is taken to have if its keys cannot be counted.
 const UNKNOWN_FAN_OUT: f64 = 2.0;
+/// A part that shares no class with a stream is joined to it after all that do.
+const UNRELATED_FAN_OUT: f64 = 1e30;
 
-/// The number of the first column of a class, counted through all inputs.
-type Class = usize;
-
-#[derive(Default)]
-struct InnerJoin {
-    /// For each input, the class of each column. No input has one twice.
-    inputs: Vec<Vec<Class>>,
-    /// By number.
-    fields: Vec<FieldRef>,
-    conditions: Vec<Condition<Class>>,
-    output: Vec<Class>,
-}
-
-/// The stage for `plan`, if that is some inner joins under nothing but filters and choices of columns.
+/// The stage for `plan`, if that is some inner joins.
 pub(in crate::stage) fn inner(plan: &Plan) -> Option<(Arc<dyn Stage>, Vec<Plan>)> {
-    let (mut join, mut inputs, mut equal) = (InnerJoin::default(), Vec::new(), Vec::new());
-    join.output = is_joined(plan).then(|| join.absorb(plan, &mut inputs, &mut equal))?;
-    let mut classes = Vec::from_iter(0..join.fields.len());
-    for (left, right) in equal {
-        join.equate(&mut classes, left, right);
-    }
-    join.inputs.iter_mut().chain([&mut join.output]).flatten().for_each(|column| *column = classes[*column]);
-    join.conditions.iter_mut().for_each(|condition| *condition = condition.map(|column| classes[column]));
-    Some((Arc::new(join), inputs))
-}
-
-/// The input of a projection that only chooses columns, and their positions.
-pub(super) fn choice(plan: &Plan) -> Option<(&Plan, Vec<usize>)> {
-    let projection = plan.downcast_ref::<ProjectionExec>()?;
-    let positions =
-        projection.expr().iter().map(|each| each.expr.downcast_ref::<Column>().map(Column::index));
-    Some((projection.input(), positions.collect::<Option<_>>()?))
-}
-
-fn plain_filter(plan: &Plan) -> Option<&FilterExec> {
-    plan.downcast_ref::<FilterExec>().filter(|filter| filter.projection().is_none() && plan.fetch().is_none())
-}
-
-fn is_joined(plan: &Plan) -> bool {
-    match choice(plan).map(|(input, _)| input).or_else(|| plain_filter(plan).map(FilterExec::input)) {
-        Some(input) => is_joined(input),
-        None => keyed(plan).is_some_and(|(join, _)| *join.join_type() == JoinType::Inner),
-    }
+    Graph::of(plan).map(|(graph, inputs)| (Arc::new(graph) as _, inputs))
 }
 
 /// Some inputs, joined.
@@ -95,58 +52,18 @@ impl<T> Part<T> {
 }
 
 impl Part<Held> {
-    /// The matches for each row with `columns` that has any. `None` if they share no class.
-    fn fan_out(&self, columns: &[Class]) -> Result<Option<f64>> {
-        let mut least = None;
+    /// The matches for each row with `columns` that has any.
+    fn fan_out(&self, columns: &[Class]) -> Result<f64> {
+        let (rows, mut least) = (self.rows.rows() as f64, UNRELATED_FAN_OUT);
         for (key, _) in self.shared(columns) {
             let set = self.rows.key_set(key)?;
-            let each = set.map_or(UNKNOWN_FAN_OUT, |set| self.rows.rows() as f64 / set.count().max(1) as f64);
-            least = Some(each.min(least.unwrap_or(each)));
+            least = least.min(set.map_or(UNKNOWN_FAN_OUT, |set| rows / set.count().max(1) as f64));
         }
         Ok(least)
     }
 }
 
-impl InnerJoin {
-    /// Returns the numbers of the plan's columns.
-    fn absorb(&mut self, plan: &Plan, inputs: &mut Vec<Plan>, equal: &mut Vec<(usize, usize)>) -> Vec<usize> {
-        if !is_joined(plan) {
-            let columns = Vec::from_iter((self.fields.len()..).take(plan.schema().fields().len()));
-            self.fields.extend(plan.schema().fields().iter().cloned());
-            self.inputs.push(columns.clone());
-            inputs.push(plan.clone());
-            columns
-        } else if let Some((input, positions)) = choice(plan) {
-            let columns = self.absorb(input, inputs, equal);
-            positions.into_iter().map(|position| columns[position]).collect()
-        } else if let Some(filter) = plain_filter(plan) {
-            let columns = self.absorb(filter.input(), inputs, equal);
-            self.conditions.extend(Condition::split(filter.predicate(), &plan.schema(), |at| columns[at]));
-            columns
-        } else {
-            let (join, keys) = keyed(plan).expect("it is joined");
-            let (left, right) =
-                (self.absorb(join.left(), inputs, equal), self.absorb(join.right(), inputs, equal));
-            equal.extend(keys.into_iter().map(|keys| (left[keys.0], right[keys.1])));
-            self.conditions.extend(Condition::of(join, |at| left[at], |at| right[at]));
-            [left, right].concat()
-        }
-    }
-
-    /// Makes one class of two. If some input has both, a condition says that they are equal instead.
-    fn equate(&mut self, classes: &mut [Class], left: usize, right: usize) {
-        let (first, last) = (classes[left].min(classes[right]), classes[left].max(classes[right]));
-        let has = |input: &[usize], class| input.iter().any(|column| classes[*column] == class);
-        if first != last && self.inputs.iter().any(|input| has(input, first) && has(input, last)) {
-            let schema = Schema::new([left, right].map(|column| self.fields[column].clone()).to_vec());
-            let column = |at: usize| Arc::new(Column::new(schema.field(at).name(), at));
-            let expr: Expr = Arc::new(BinaryExpr::new(column(0), Operator::Eq, column(1)));
-            self.conditions.extend(Condition::split(&expr, &schema, |at| [left, right][at]));
-        } else {
-            classes.iter_mut().filter(|class| **class == last).for_each(|class| *class = first);
-        }
-    }
-
+impl Graph {
     /// Joins two parts under those of the `pending` conditions that they have the columns for.
     async fn pair(
         &self,
@@ -180,7 +97,7 @@ impl InnerJoin {
                 streamed_keys,
                 conditions,
                 output: columns.iter().filter_map(|class| source(*class)).collect(),
-                schema: flow::unnamed(columns.iter().map(|class| self.fields[*class].data_type())),
+                schema: flow::unnamed(columns.iter().map(|class| self.fields[*class].0.data_type())),
             };
             Part { rows: Arc::new(pairing), inputs, columns }
         };
@@ -193,17 +110,10 @@ impl InnerJoin {
         let members = self.members(class).map(|(input, column)| estimates[input].distinct[column]);
         members.fold(f64::MAX, f64::min).max(1.0)
     }
-
-    fn members(&self, class: Class) -> impl Iterator<Item = (usize, usize)> {
-        let member = move |(input, columns): (usize, &Vec<Class>)| {
-            Some((input, columns.iter().position(|each| *each == class)?))
-        };
-        self.inputs.iter().enumerate().filter_map(member)
-    }
 }
 
 #[async_trait]
-impl Stage for InnerJoin {
+impl Stage for Graph {
     fn name(&self) -> &'static str {
         "InnerJoinExec"
     }
@@ -261,7 +171,7 @@ impl Stage for InnerJoin {
             }
             parts.push(part);
         }
-        Err(Error::internal("the inputs of a join are not connected").into())
+        Err(Error::internal("a join has no input").into())
     }
 }
 
@@ -269,19 +179,19 @@ impl Stage for InnerJoin {
 fn least_fan_out(parts: &[Part<Held>], columns: &[Class], mut most: f64) -> Result<Option<usize>> {
     let mut least = None;
     for (at, part) in parts.iter().enumerate() {
-        if let Some(fan_out) = part.fan_out(columns)?.filter(|fan_out| *fan_out <= most) {
+        if let Some(fan_out) = Some(part.fan_out(columns)?).filter(|fan_out| *fan_out <= most) {
             (least, most) = (Some(at), fan_out);
         }
     }
     Ok(least)
 }
 
-impl fmt::Display for InnerJoin {
+impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = |(input, column): (usize, usize)| {
-            self.fields[self.inputs[..input].iter().map(Vec::len).sum::<usize>() + column].name().as_str()
+        let names = |class| {
+            self.fields.iter().filter(move |(_, own)| *own == class).map(|(it, _)| it.name().as_str())
         };
-        let classes = (0..self.fields.len()).map(|class| Vec::from_iter(self.members(class).map(name)));
+        let classes = (0..self.fields.len()).map(|class| Vec::from_iter(names(class)));
         write!(f, "inputs={}", self.inputs.len())?;
         scan::list(f, "on", classes.filter(|names| names.len() > 1).map(|names| names.join(" = ")))?;
         scan::list(f, "filters", self.expressions())

@@ -13,8 +13,8 @@ use datafusion::error::Result;
 use futures::{StreamExt, stream};
 
 use super::condition::Condition;
+use super::graph::choice;
 use super::index::{Held, Index};
-use super::inner::choice;
 use super::{Kind, Pairing, Source, keyed, probe};
 use crate::scan;
 use crate::stage::estimate::restrict;
@@ -65,7 +65,7 @@ pub(in crate::stage) fn lopsided(plan: &Plan) -> Option<(Arc<dyn Stage>, Vec<Pla
     let stage = Lopsided {
         kind,
         keys,
-        conditions: Condition::of(join, |at| Some((left, at)), |at| Some((right, at))),
+        conditions: Condition::of(join.filter(), |at| Some((left, at)), |at| Some((right, at))),
         output: positions.into_iter().map(place).collect(),
         schema: flow::unnamed(types(&plan.schema())),
         on: join.on().iter().map(|(left, right)| format!("{left} = {right}")).collect(),

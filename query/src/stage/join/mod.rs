@@ -5,6 +5,7 @@
 //! by a hash of their keys, and each two files are joined by themselves.
 
 mod condition;
+mod graph;
 mod index;
 mod inner;
 mod lopsided;
