@@ -170,3 +170,19 @@ fn a_scan_that_does_not_suit_the_table_is_refused() {
         assert!(matches!(harness.scan(&ScanSpec { columns, ..spec(INTEGER, 1) }), Err(Error::Invalid(_))));
     }
 }
+
+#[test]
+fn a_compaction_that_is_behind_takes_as_many_layers_as_fit_its_memory() {
+    const DELTAS: u64 = 40;
+    for (pack_bytes, merged_deltas) in [(1, 7), (1 << 20, 31)] {
+        let mut harness = Harness::new(Config { pack_rows: 16, pack_bytes, ..Config::default() });
+        for commit_ts in 1..=1 + DELTAS {
+            harness.apply(numbers(0..4, commit_ts));
+            harness.checkpoint();
+        }
+        let expected = harness.scan(&spec(INTEGER, 100)).unwrap().0;
+        assert!(harness.store.compact(&|_| Timestamp(100)).unwrap());
+        assert_eq!((harness.scan(&spec(INTEGER, 100)).unwrap().0, expected.len()), (expected.clone(), 4));
+        assert_eq!(harness.store.stats(TABLE).delta_rows, 4 * (DELTAS - merged_deltas));
+    }
+}
