@@ -8,22 +8,13 @@ use tideline_bench::server::Server;
 use tideline_bench::session::Session;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::attached::{Cluster, PATIENCE, reaches};
+use crate::attached::{Cluster, PATIENCE};
 use crate::engine::{Engine, Query, Timed};
 use crate::footprint::Footprint;
 use crate::report::{Report, Unit};
-use crate::setup::{self, Setup};
+use crate::setup;
 
 pub const MIB: f64 = (1 << 20) as f64;
-
-/// A row store with TPC-H loaded.
-pub async fn tpch_cluster(setup: &Setup, sf: f64) -> Result<Cluster<'_>> {
-    let mut cluster = Cluster::start(&setup.tideline).await?;
-    cluster.writer = Server::playground(&setup.tideline, &["--tpch", &sf.to_string(), "--replicas", "0"])?;
-    // This table is loaded last.
-    reaches(&mut cluster.writer, "SELECT count(*) FROM region", 1).await?;
-    Ok(cluster)
-}
 
 pub struct Replica {
     pub server: Server,

@@ -11,6 +11,7 @@ use std::time::Instant;
 use anyhow::Result;
 use tideline_bench::tpch;
 
+use crate::attached::Cluster;
 use crate::data::{self, Scale};
 use crate::engine::{Engine, Measured, Options, Query};
 use crate::peer::{self, Kind, Peer};
@@ -75,7 +76,7 @@ pub async fn run(Args { scale: Scale { sf }, options }: Args, setup: &Setup) -> 
     let mut levels = LEVELS.map(|_| Vec::new());
 
     let start = Instant::now();
-    let cluster = crate::replica::tpch_cluster(setup, sf).await?;
+    let cluster = Cluster::with(&setup.tideline, &["--tpch", &sf.to_string()]).await?;
     let mut replica = Replica::attach(&cluster, start, &mut report).await?;
     if let Some(seconds) = options.stay {
         let updates = (0..LEVELS[2].end).map(|bucket| Query::new(format!("Update {bucket}"), update(bucket)));

@@ -98,7 +98,7 @@ pub async fn run(Args { scale: Scale { sf }, cases, options }: Args, setup: &Set
         options.queries(QUERIES.map(|number| Query::new(format!("Q{number}"), tpch::query(number, sf))))?;
 
     let start = Instant::now();
-    let cluster = crate::replica::tpch_cluster(setup, sf).await?;
+    let cluster = Cluster::with(&setup.tideline, &["--tpch", &sf.to_string()]).await?;
     let mut replica = Replica::attach(&cluster, start, &mut report).await?;
     if let Some(seconds) = options.stay {
         return replica.stay(&cluster, "tpch", &queries, seconds).await;
