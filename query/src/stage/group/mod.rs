@@ -203,7 +203,7 @@ impl Group {
         let parts = match rows {
             _ if is_spilled => SPILLED_PARTS,
             ..FEW_STATES => 1,
-            _ => (rows / PART_STATES).min(MAX_PARTS).max(1).next_multiple_of(run.threads),
+            _ => (rows / PART_STATES).clamp(1, MAX_PARTS).next_multiple_of(run.threads),
         };
         let widest = (rows as u64 * SLOTS_PER_ROW).min(parts as u64 * widest_window(run));
         let span = span.filter(|span| span.width() < widest);
