@@ -202,8 +202,8 @@ fn retain_by_lookup<T: Copy>(words: &mut [u64], values: &[T], lookup: impl Fn(T)
     }
 }
 
-/// [`Mask::retain_in_bitmap`] for eight rows at a time, which is three times as fast. Returns the words that it
-/// has done: all but a last, partial one.
+/// [`Mask::retain_in_bitmap`] for eight rows at a time. Returns the words that it has done: all but a last,
+/// partial one.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,bmi1,popcnt")]
 #[allow(unsafe_code)]
